@@ -1,0 +1,63 @@
+# shellcheck shell=bash
+# Finds a database server, and installs one where there is none.
+
+say() { printf '%s\n' "$*" >&2; }
+die() { say "error: $*"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+# Servers live in sbin, which a plain user's PATH often leaves out.
+PATH=$PATH:/usr/local/sbin:/usr/sbin
+
+# apt_install PACKAGE...: fails, rather than ask for a password, without the right to install.
+apt_install() {
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  have apt-get || return 1
+  if ((EUID != 0)); then
+    sudo -n true 2>/dev/null || return 1
+    apt=(sudo -n "${apt[@]}")
+  fi
+  say "Installing $* with apt-get"
+  "${apt[@]}" update >&2 && "${apt[@]}" install -y --no-install-recommends "$@" >&2
+}
+
+is_mariadb() { [[ $("$1" --version) == *MariaDB* ]]; }
+
+# Each function below prints the path of a server, or fails.
+
+mysql_on_path() {
+  have mysqld && ! is_mariadb mysqld && [[ $(mysqld --version) == *" Ver $1"* ]] && command -v mysqld
+}
+
+mariadb_on_path() { have mariadb-install-db && command -v mariadbd; }
+
+mysql_from_conda() {
+  local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/reliable-mq/mysql-$1 conda
+  if [[ ! -x $prefix/bin/mysqld ]]; then
+    conda=$(command -v micromamba || command -v conda) || return 1
+    say "Installing MySQL $1 from conda-forge into $prefix"
+    rm -rf "$prefix" # what an interrupted install left
+    "$conda" create -qy -p "$prefix" --override-channels -c conda-forge "mysql-server=$1" >&2 || return 1
+  fi
+  echo "$prefix/bin/mysqld"
+}
+
+# The core packages start no service. The client one holds a tool that mariadb-install-db calls.
+mariadb_from_apt() { apt_install mariadb-server-core mariadb-client-core && mariadb_on_path; }
+
+# find_server NAME: an empty name takes whichever server is nearest.
+find_server() {
+  local mysql="micromamba or conda (this script then fetches MySQL)"
+  local mariadb="MariaDB (sudo apt-get install mariadb-server-core mariadb-client-core)"
+  case $1 in
+    '')
+      mysql_on_path '' || mariadb_on_path || mysql_from_conda 8.4 || mariadb_from_apt ||
+        die "no database server. Set DATABASE_URL, or install MySQL, or $mysql, or $mariadb."
+      ;;
+    mysql-8.0 | mysql-8.4 | mysql-9)
+      mysql_on_path "${1#mysql-}." || mysql_from_conda "${1#mysql-}" ||
+        die "no MySQL ${1#mysql-}. Put its mysqld on the PATH, or install $mysql."
+      ;;
+    mariadb) mariadb_on_path || mariadb_from_apt || die "no server. Install $mariadb." ;;
+    *) die "unknown server '$1'. Choose mysql-8.0, mysql-8.4, mysql-9 or mariadb." ;;
+  esac
+}
