@@ -1,0 +1,102 @@
+-- The schema of reliable-mq. `reliable_mq::migrate` applies this same text.
+-- Every statement can be repeated, and the version is recorded last.
+
+-- One row for each message and group. Any client can send with
+--   INSERT INTO mq_message (topic, payload) VALUES ('order.created', '{"id": 42}');
+-- Times are UTC. Names and keys are one byte wider than their CHECK allows, so that a lax
+-- sql_mode cannot cut a long one down to a valid one.
+CREATE TABLE IF NOT EXISTS mq_message (
+    id             BIGINT UNSIGNED  NOT NULL AUTO_INCREMENT,
+    copy           INT UNSIGNED     NOT NULL DEFAULT 0 COMMENT '0 as sent, else the group it was copied for',
+    topic          VARBINARY(129)   NOT NULL,
+    payload        MEDIUMBLOB       NOT NULL,
+    status         TINYINT UNSIGNED NOT NULL DEFAULT 0 COMMENT '0 pending, 1 running, 2 done, 3 dead, 4 closed',
+    retry_count    INT UNSIGNED     NOT NULL DEFAULT 0,
+    execute_at     DATETIME(6)      NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    created_at     DATETIME(6)      NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    updated_at     DATETIME(6)      NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    group_id       INT UNSIGNED     NOT NULL DEFAULT 0 COMMENT 'mq_group.id, or 0 until it is assigned',
+    headers        TEXT             NULL COMMENT 'JSON object of strings',
+    dedup_key      VARBINARY(256)   NULL,
+    ordering_key   VARBINARY(256)   NULL,
+    failures       MEDIUMTEXT       NULL COMMENT 'JSON array, newest first',
+
+    -- The rest belongs to the queue. Fixed widths let a claim rewrite its row in place.
+    stage          TINYINT UNSIGNED NOT NULL DEFAULT 0,
+    owner          BIGINT UNSIGNED  NOT NULL DEFAULT 0 COMMENT 'mq_instance.id of the last claim',
+    token          BIGINT UNSIGNED  NOT NULL DEFAULT 0 COMMENT 'fences the writes of a claim',
+    crash_count    TINYINT UNSIGNED NOT NULL DEFAULT 0,
+    callbacks_left TINYINT UNSIGNED NOT NULL DEFAULT 0,
+    holds_key      TINYINT UNSIGNED NOT NULL DEFAULT 0,
+    size           INT UNSIGNED AS (LENGTH(payload) + COALESCE(LENGTH(headers), 0)) STORED,
+
+    -- The one index sorts each topic into lanes, 16 for each group. A claim changes neither
+    -- column, so the entry of a quickly handled message moves only once.
+    lane INT UNSIGNED AS (CASE
+        WHEN status = 0 AND ordering_key IS NOT NULL AND holds_key = 0 THEN IF(stage = 4, group_id * 16 + 4, 1)
+        WHEN status < 2 AND stage = 0 THEN 0
+        WHEN status = 0 THEN group_id * 16 + IF(stage = 3, 3, 2)
+        WHEN status = 1 THEN group_id * 16 + IF(stage = 2, 2, 5)
+        WHEN holds_key = 1 AND (status <> 3 OR stage = 7) THEN 7
+        WHEN status = 3 AND callbacks_left > 0 THEN group_id * 16 + IF(stage = 5, 5, 6)
+        ELSE group_id * 16 + 6 + status END) STORED,
+    lane_at BIGINT AS (CASE
+        WHEN status = 0 AND ordering_key IS NOT NULL AND holds_key = 0 THEN IF(stage = 4, CRC32(ordering_key), 0)
+        ELSE COALESCE(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP'1970-01-01 00:00:00',
+            IF(status < 2 OR (status = 3 AND callbacks_left > 0), execute_at, updated_at)), 0) END) STORED,
+
+    PRIMARY KEY (id, copy),
+    KEY by_lane (topic, lane, lane_at, id),
+    CONSTRAINT mq_status_is_0_to_4 CHECK (status <= 4),
+    CONSTRAINT mq_topic_is_1_to_128_bytes CHECK (LENGTH(topic) BETWEEN 1 AND 128),
+    CONSTRAINT mq_payload_is_at_most_4_mib CHECK (LENGTH(payload) <= 4194304),
+    CONSTRAINT mq_headers_are_at_most_32_kib CHECK (LENGTH(headers) <= 32768),
+    CONSTRAINT mq_keys_are_at_most_255_bytes CHECK (LENGTH(dedup_key) <= 255 AND LENGTH(ordering_key) <= 255)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- The consumer groups of each topic.
+CREATE TABLE IF NOT EXISTS mq_group (
+    id           INT UNSIGNED    NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    topic        VARBINARY(128)  NOT NULL,
+    name         VARBINARY(128)  NOT NULL,
+    retention_ms BIGINT UNSIGNED NOT NULL COMMENT 'how long done and closed messages stay',
+    created_at   DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    UNIQUE KEY by_name (topic, name)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- Deduplication keys. As a primary key, a duplicate locks no neighbouring keys.
+CREATE TABLE IF NOT EXISTS mq_dedup (
+    topic      VARBINARY(128)  NOT NULL,
+    dedup_key  VARBINARY(255)  NOT NULL,
+    message_id BIGINT UNSIGNED NOT NULL,
+    PRIMARY KEY (topic, dedup_key)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- The message that holds each ordering key. A free key has no row.
+CREATE TABLE IF NOT EXISTS mq_order (
+    group_id     INT UNSIGNED    NOT NULL,
+    ordering_key VARBINARY(255)  NOT NULL,
+    message_id   BIGINT UNSIGNED NOT NULL,
+    PRIMARY KEY (group_id, ordering_key)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- One row for each topic with a group. Its lock gives one instance at a time the ordering keys.
+CREATE TABLE IF NOT EXISTS mq_topic (
+    topic VARBINARY(128) NOT NULL PRIMARY KEY
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- The heartbeat of each consuming process.
+CREATE TABLE IF NOT EXISTS mq_instance (
+    id         BIGINT UNSIGNED NOT NULL PRIMARY KEY,
+    host       VARCHAR(255)    NOT NULL,
+    pid        INT UNSIGNED    NOT NULL,
+    started_at DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    expires_at DATETIME(6)     NOT NULL
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+CREATE TABLE IF NOT EXISTS mq_schema (
+    version    INT UNSIGNED NOT NULL PRIMARY KEY,
+    applied_at DATETIME(6)  NOT NULL DEFAULT (UTC_TIMESTAMP(6))
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+INSERT IGNORE INTO mq_schema (version) VALUES (1);

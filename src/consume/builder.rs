@@ -1,0 +1,213 @@
+//! The builder that `Queue::subscribe` returns.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::handler::{self, Call, Callback};
+use super::plan::Plan;
+use super::subscriptions::Request;
+use super::{DeadLetterHandler, Handler, Subscriptions};
+use crate::config::MILLISECOND;
+use crate::limits::{self, check_count, check_duration};
+use crate::{DEFAULT_GROUP, DeadLetter, Decode, Error, Failure, Message, Retry, Topic};
+
+/// A subscription's options. Give it a handler with one of the `handle` methods, and await that.
+///
+/// An option that is left out comes from the queue's [`Config`](crate::Config).
+#[must_use = "nothing is consumed until `.handle(...)` is awaited"]
+pub struct SubscribeBuilder<T> {
+    subscriptions: Arc<Subscriptions>,
+    topic: Topic<T>,
+    group: String,
+    concurrency: Option<usize>,
+    retry: Option<Retry>,
+    max_retries: Option<u32>,
+    timeout: Option<Duration>,
+    retention: Option<Duration>,
+    callback: Option<Callback>,
+    move_on: bool,
+    replace: bool,
+}
+
+impl<T: Decode> SubscribeBuilder<T> {
+    pub(crate) fn new(subscriptions: Arc<Subscriptions>, topic: Topic<T>) -> Self {
+        Self {
+            subscriptions,
+            topic,
+            group: DEFAULT_GROUP.into(),
+            concurrency: None,
+            retry: None,
+            max_retries: None,
+            timeout: None,
+            retention: None,
+            callback: None,
+            move_on: false,
+            replace: false,
+        }
+    }
+
+    /// The consumer group. Every group gets every message, and the instances in a group share them.
+    ///
+    /// The name is the group's identity: a new name is a new group.
+    pub fn group(mut self, name: impl Into<String>) -> Self {
+        self.group = name.into();
+        self
+    }
+
+    /// How many calls of the handler run at once in this instance.
+    pub fn concurrency(mut self, concurrency: usize) -> Self {
+        self.concurrency = Some(concurrency);
+        self
+    }
+
+    /// The wait after each failure. See [`Retry`] for what it takes.
+    pub fn retry(mut self, policy: impl Into<Retry>) -> Self {
+        self.retry = Some(policy.into());
+        self
+    }
+
+    /// How often a message runs again after its first failure, before it is dead.
+    pub fn max_retries(mut self, retries: u32) -> Self {
+        self.max_retries = Some(retries);
+        self
+    }
+
+    /// Cancels a handler or dead-letter callback that runs longer, which is a failure.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// How long the group's done and closed messages stay. The database keeps this for all instances.
+    pub fn retention(mut self, retention: Duration) -> Self {
+        self.retention = Some(retention);
+        self
+    }
+
+    /// Lets the next message of an ordering key run when one is dead. By default it holds the key.
+    pub fn move_on_after_dead_letter(mut self) -> Self {
+        self.move_on = true;
+        self
+    }
+
+    /// Takes over from this queue's subscription to the same topic and group, if there is one.
+    ///
+    /// Calls that are running finish with the old handler, and count towards the new concurrency.
+    pub fn replace(mut self) -> Self {
+        self.replace = true;
+        self
+    }
+
+    /// Runs `callback` at least once for each message that dies, and again with backoff if it fails.
+    pub fn on_dead_letter<F, Fut>(mut self, callback: F) -> Self
+    where
+        F: FnOnce(DeadLetter) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        self.callback = Some(handler::callback(callback));
+        self
+    }
+
+    /// As [`on_dead_letter`](Self::on_dead_letter), for a struct or a trait object.
+    pub fn on_dead_letter_with(self, handler: impl DeadLetterHandler) -> Self {
+        let handler = Arc::new(handler);
+        self.on_dead_letter(move |dead| async move { handler.on_dead_letter(dead).await })
+    }
+
+    /// Starts consuming, with one message for each call. Each call gets its own clone of the closure.
+    pub async fn handle<F, Fut>(self, handler: F) -> Result<(), Error>
+    where
+        F: FnOnce(Message<T>) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let each = move |messages: Vec<Message<T>>| {
+            join_all(std::iter::zip([handler], messages).map(|(handler, message)| handler(message)))
+        };
+        self.start(handler::call(each), 1, Duration::ZERO).await
+    }
+
+    /// As [`handle`](Self::handle), for a struct or a trait object.
+    pub async fn handle_with(self, handler: impl Handler<T>) -> Result<(), Error> {
+        let handler = Arc::new(handler);
+        self.handle(move |message| async move { handler.handle(message).await }).await
+    }
+
+    /// Starts consuming, with up to `max_size` messages for each call and one outcome for them all.
+    ///
+    /// A batch that is not full starts once its first message has waited `max_wait`.
+    pub async fn handle_batch<F, Fut>(
+        self,
+        max_size: usize,
+        max_wait: Duration,
+        handler: F,
+    ) -> Result<(), Error>
+    where
+        F: FnOnce(Vec<Message<T>>) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        self.handle_batch_each(max_size, max_wait, move |messages| async move {
+            let count = messages.len();
+            vec![handler(messages).await; count]
+        })
+        .await
+    }
+
+    /// As [`handle_batch`](Self::handle_batch), with one outcome for each message, in their order.
+    pub async fn handle_batch_each<F, Fut>(
+        self,
+        max_size: usize,
+        max_wait: Duration,
+        handler: F,
+    ) -> Result<(), Error>
+    where
+        F: FnOnce(Vec<Message<T>>) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Vec<Result<(), Failure>>> + Send + 'static,
+    {
+        self.start(handler::call(handler), max_size, max_wait).await
+    }
+
+    async fn start(self, call: Call, batch_size: usize, batch_wait: Duration) -> Result<(), Error> {
+        let config = &self.subscriptions.instance.config;
+        let retry = self.retry.unwrap_or_else(|| config.retry.clone());
+        let plan = Plan {
+            call,
+            callback: self.callback,
+            concurrency: self.concurrency.unwrap_or(config.concurrency),
+            batch_size,
+            batch_wait,
+            timeout: self.timeout.unwrap_or(config.handler_timeout),
+            max_retries: self.max_retries.or(retry.retries()).unwrap_or(config.max_retries),
+            retry,
+            callback_attempts: config.callback_attempts,
+            move_on: self.move_on,
+        };
+        let retention = self.retention.or(config.chosen_retention());
+
+        limits::check_name("group name", &self.group)?;
+        plan.retry.check()?;
+        check_count("the concurrency", plan.concurrency, 1..=limits::CONCURRENCY)?;
+        check_count("the batch size", batch_size, 1..=limits::BATCH_SIZE)?;
+        check_duration("the batch wait", batch_wait, Duration::ZERO)?;
+        check_duration("the timeout", plan.timeout, MILLISECOND)?;
+        check_duration("the retention", retention.unwrap_or_default(), Duration::ZERO)?;
+
+        let request = Request {
+            topic: self.topic.checked()?.into(),
+            group: self.group,
+            plan,
+            retention,
+            replace: self.replace,
+        };
+        self.subscriptions.add(request).await
+    }
+}
+
+impl<T> fmt::Debug for SubscribeBuilder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut debug = f.debug_struct("SubscribeBuilder");
+        debug.field("topic", &self.topic).field("group", &self.group).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,144 @@
+//! Users' handlers and callbacks, with their types erased.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+
+use crate::{DeadLetter, Decode, Failure, Message};
+
+/// A handler with state, for [`handle_with`](crate::SubscribeBuilder::handle_with).
+///
+/// ```
+/// use reliable_mq::{Failure, Handler, Message, async_trait};
+///
+/// struct Mailer {
+///     from: String,
+/// }
+///
+/// #[async_trait]
+/// impl Handler<String> for Mailer {
+///     async fn handle(&self, message: Message<String>) -> Result<(), Failure> {
+///         println!("from {} to {}", self.from, message.payload);
+///         Ok(())
+///     }
+/// }
+/// ```
+#[async_trait]
+pub trait Handler<T: Send + 'static>: Send + Sync + 'static {
+    /// Handles one message. `Ok` marks it done.
+    async fn handle(&self, message: Message<T>) -> Result<(), Failure>;
+}
+
+/// A dead-letter callback with state, for
+/// [`on_dead_letter_with`](crate::SubscribeBuilder::on_dead_letter_with).
+#[async_trait]
+pub trait DeadLetterHandler: Send + Sync + 'static {
+    /// Runs at least once for each dead letter. After an error it is tried again.
+    async fn on_dead_letter(&self, dead: DeadLetter) -> Result<(), Failure>;
+}
+
+macro_rules! forward_through {
+    ($($pointer:ident),*) => {$(
+        #[async_trait]
+        impl<T: Send + 'static, H: Handler<T> + ?Sized> Handler<T> for $pointer<H> {
+            async fn handle(&self, message: Message<T>) -> Result<(), Failure> {
+                H::handle(self, message).await
+            }
+        }
+
+        #[async_trait]
+        impl<H: DeadLetterHandler + ?Sized> DeadLetterHandler for $pointer<H> {
+            async fn on_dead_letter(&self, dead: DeadLetter) -> Result<(), Failure> {
+                H::on_dead_letter(self, dead).await
+            }
+        }
+    )*};
+}
+forward_through!(Arc, Box);
+
+pub(super) type Outcome = Result<(), Failure>;
+
+/// A message whose payload is not decoded yet, or why it could not be read.
+pub(super) type Undecoded = Result<Message<Vec<u8>>, Failure>;
+
+/// Every handler is called with a batch, which for most has one message. It returns one outcome for
+/// each, or one failure for all.
+pub(super) type Call =
+    Box<dyn Fn(Vec<Undecoded>) -> BoxFuture<'static, Result<Vec<Outcome>, Failure>> + Send + Sync>;
+
+pub(super) type Callback = Box<dyn Fn(DeadLetter) -> BoxFuture<'static, Outcome> + Send + Sync>;
+
+/// Shares a closure that need not be `Sync`, by giving each call a clone.
+fn cloning<F: Clone + Send>(closure: F) -> impl Fn() -> F + Send + Sync {
+    let closure = Mutex::new(closure);
+    move || closure.lock().clone()
+}
+
+pub(super) fn callback<F, Fut>(callback: F) -> Callback
+where
+    F: FnOnce(DeadLetter) -> Fut + Clone + Send + 'static,
+    Fut: Future<Output = Outcome> + Send + 'static,
+{
+    let callback = cloning(callback);
+    Box::new(move |dead| Box::pin(callback()(dead)))
+}
+
+/// The handler gets only the messages that decode. The others fail on their own.
+pub(super) fn call<T, F, Fut>(handler: F) -> Call
+where
+    T: Decode,
+    F: FnOnce(Vec<Message<T>>) -> Fut + Clone + Send + 'static,
+    Fut: Future<Output = Vec<Outcome>> + Send + 'static,
+{
+    let handler = cloning(handler);
+    Box::new(move |batch| {
+        let handler = handler();
+        let mut messages = Vec::with_capacity(batch.len());
+        let mut outcomes: Vec<Outcome> = Vec::with_capacity(batch.len());
+        for message in batch {
+            outcomes.push(message.and_then(decode).map(|message| messages.push(message)));
+        }
+        Box::pin(async move {
+            let count = messages.len();
+            let handled = if count > 0 { handler(messages).await } else { Vec::new() };
+            if handled.len() != count {
+                let given = handled.len();
+                return Err(
+                    format!("the handler gave {given} outcomes for {count} messages").into()
+                );
+            }
+            let decoded = outcomes.iter_mut().filter(|outcome| outcome.is_ok());
+            decoded.zip(handled).for_each(|(place, outcome)| *place = outcome);
+            Ok(outcomes)
+        })
+    })
+}
+
+/// Not permanent: in a rolling deploy, a newer instance may understand the payload.
+fn decode<T: Decode>(message: Message<Vec<u8>>) -> Result<Message<T>, Failure> {
+    catch_unwind(AssertUnwindSafe(|| message.decode()))
+        .map_err(|panic| Failure::from_panic(&*panic))?
+        .map_err(|error| format!("the payload cannot be decoded: {error}").into())
+}
+
+/// Runs users' code, turning a panic or a timeout into a failure.
+pub(super) async fn guarded<T, Fut>(
+    timeout: Duration,
+    start: impl FnOnce() -> Fut,
+) -> Result<T, Failure>
+where
+    Fut: Future<Output = Result<T, Failure>>,
+{
+    // The timeout is inside, because cancelling runs destructors, and those can panic too.
+    let timed = async { tokio::time::timeout(timeout, start()).await };
+    match AssertUnwindSafe(timed).catch_unwind().await {
+        Ok(Ok(result)) => result,
+        Ok(Err(_)) => Err(format!("timed out after {timeout:?}").into()),
+        Err(panic) => Err(Failure::from_panic(&*panic)),
+    }
+}

@@ -1,0 +1,131 @@
+//! A claim on one message, from the moment it is won until it is settled.
+
+use std::sync::Arc;
+
+use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::instance::Ticket;
+use super::subscription::Subscription;
+use super::{Verdict, plan};
+use crate::store::{Change, Counts, Fence, Next, Row, Stray};
+use crate::time::Micros;
+
+#[derive(Debug)]
+pub(crate) struct Hold {
+    pub(super) fence: Fence,
+    pub(super) counts: Counts,
+    pub(super) bytes: usize,
+    pub(super) ordered: bool,
+    execute_at: Micros,
+    pub(super) claim: Arc<Claim>,
+}
+
+/// What the messages of one claim share.
+#[derive(Debug)]
+pub(super) struct Claim {
+    pub(super) subscription: Arc<Subscription>,
+    /// The claim is for dead-letter callbacks.
+    in_callback: bool,
+    suspect: Option<OwnedSemaphorePermit>,
+    ticket: Option<Arc<Ticket>>,
+    _task: TaskTrackerToken,
+}
+
+impl Claim {
+    pub(super) fn new(
+        subscription: &Arc<Subscription>,
+        ticket: Option<Arc<Ticket>>,
+        in_callback: bool,
+        suspect: Option<OwnedSemaphorePermit>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            subscription: subscription.clone(),
+            in_callback,
+            suspect,
+            ticket,
+            _task: subscription.tasks.token(),
+        })
+    }
+
+    pub(super) fn hold(self: &Arc<Self>, row: &Row) -> Hold {
+        let token = self.ticket.as_ref().map_or(0, |ticket| ticket.token);
+        Hold {
+            fence: Fence { row: row.id, token },
+            counts: row.counts,
+            bytes: row.content.bytes(),
+            ordered: row.content.ordering_key.is_some(),
+            execute_at: row.execute_at,
+            claim: self.clone(),
+        }
+    }
+}
+
+impl Hold {
+    /// Takes over a claim that nobody works on. `crashed` says that its owner is gone.
+    pub(crate) fn recover(
+        subscription: &Arc<Subscription>,
+        stray: &Stray,
+        crashed: bool,
+    ) -> Verdict {
+        let hold = Self {
+            fence: stray.fence,
+            counts: stray.counts,
+            bytes: stray.bytes,
+            ordered: stray.ordered,
+            execute_at: stray.execute_at,
+            claim: Claim::new(subscription, None, stray.dead, None),
+        };
+        match crashed {
+            true => Verdict::new(hold, subscription.plan().after_crash(stray.counts, stray.dead)),
+            false => hold.release(),
+        }
+    }
+
+    /// Gives the message back unchanged.
+    pub(super) fn release(self) -> Verdict {
+        let change = plan::release(self.counts, self.claim.in_callback);
+        Verdict::new(self, change)
+    }
+
+    pub(super) fn is_suspect(&self) -> bool {
+        self.claim.suspect.is_some()
+    }
+
+    /// Wakes the lane that `change` has moved the row to. `now` is the database's time.
+    pub(super) fn settled(&self, change: &Change, now: Micros) {
+        let subscription = &self.claim.subscription;
+        let Change::Rewrite(rewrite) = change else {
+            return self.done();
+        };
+        let due = rewrite.delay.map_or(self.execute_at, |delay| now.plus(delay));
+        match rewrite.next {
+            Next::Pending => subscription.ready.expect(due, now),
+            Next::Suspect => subscription.suspects.expect(due, now),
+            Next::DeadMovingOn if self.ordered => self.done(),
+            _ if rewrite.counts.callbacks_left > 0 => subscription.callbacks.expect(due, now),
+            _ => {}
+        }
+        if matches!(rewrite.next, Next::Dead | Next::DeadMovingOn)
+            && let Some(reason) = &rewrite.failure
+            && let Some(repeats) = subscription.death_log.admit()
+        {
+            let (topic, group) = (&*subscription.feed.topic, &*subscription.name);
+            tracing::error!(
+                topic,
+                group,
+                id = self.fence.row.id,
+                ?reason,
+                repeats,
+                "a message is dead"
+            );
+        }
+    }
+
+    /// The message has finished, so its ordering key can pass on.
+    pub(super) fn done(&self) {
+        if self.ordered {
+            self.claim.subscription.feed.handover.nudge();
+        }
+    }
+}

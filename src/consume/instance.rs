@@ -1,0 +1,123 @@
+//! What all subscriptions of one queue share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use dashmap::{DashMap, DashSet};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::scan::Scan;
+use super::settle::{self, Settler, Verdict};
+use crate::Config;
+use crate::budget::Budget;
+use crate::pulse::Pulse;
+use crate::send::Outbox;
+use crate::store::{Fence, Store};
+
+#[derive(Debug)]
+pub(crate) struct Instance {
+    /// Random, so that each start of a process is a new instance.
+    pub(crate) id: u64,
+    pub(crate) config: Config,
+    pub(crate) store: Arc<Store>,
+    pub(crate) outbox: Arc<Outbox>,
+    /// Until when the last heartbeat keeps others away from our claims.
+    pub(crate) alive_until: watch::Sender<Instant>,
+    /// The tokens of the claims that are in memory.
+    pub(crate) tokens: DashSet<u64>,
+    /// Handlers that have run for a while, and what cancels each.
+    pub(crate) long_runs: DashMap<Fence, CancellationToken>,
+    pub(super) scan: Scan,
+    pub(super) settler: Settler,
+    /// The bytes that are claimed and not yet started.
+    pub(super) ahead: Arc<Budget>,
+    /// One suspect at a time, so that a crash points at one message.
+    pub(super) suspect: Arc<Semaphore>,
+    pub(super) claims: Pulse,
+    pub(super) routing: Pulse,
+    next_token: AtomicU64,
+}
+
+/// Keeps a token registered for as long as any message of its claim is in memory.
+#[derive(Debug)]
+pub(crate) struct Ticket {
+    pub(super) token: u64,
+    instance: Arc<Instance>,
+}
+
+impl Instance {
+    pub(crate) fn new(config: Config, store: Arc<Store>) -> Arc<Self> {
+        // 62 random bits each. Other languages' drivers are happier below 2^63.
+        let random = || uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 2);
+        Arc::new(Self {
+            id: random(),
+            outbox: Arc::new(Outbox::new(store.clone(), &config)),
+            store,
+            alive_until: watch::Sender::new(Instant::now()),
+            tokens: DashSet::new(),
+            long_runs: DashMap::new(),
+            scan: Scan::default(),
+            settler: Settler::default(),
+            ahead: Budget::new(config.channel_bytes),
+            suspect: Arc::new(Semaphore::new(1)),
+            claims: Pulse::new("claim"),
+            routing: Pulse::new("route"),
+            next_token: AtomicU64::new(random()),
+            config,
+        })
+    }
+
+    pub(crate) async fn scan(self: Arc<Self>) {
+        self.scan.run(&self.store).await;
+    }
+
+    pub(crate) async fn settle(self: Arc<Self>) {
+        self.settler.run(&self.store).await;
+    }
+
+    /// Writes verdicts now, passing over locked and lost rows. Returns how many were written.
+    pub(crate) async fn write(&self, verdicts: Vec<Verdict>) -> sqlx::Result<usize> {
+        if verdicts.is_empty() {
+            return Ok(0);
+        }
+        Ok(settle::write(&self.store, &verdicts).await?.written.len())
+    }
+
+    pub(crate) fn close(&self) {
+        self.settler.close();
+    }
+
+    /// Registered before the claim is sent, or upkeep could take its rows for strays.
+    pub(super) fn ticket(self: &Arc<Self>) -> Arc<Ticket> {
+        let token = self.next_token.fetch_add(1, Relaxed);
+        self.tokens.insert(token);
+        let instance = self.clone();
+        Arc::new(Ticket { token, instance })
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        *self.alive_until.borrow() > Instant::now()
+    }
+
+    /// Waits for a live heartbeat. Without one, others would take whatever we claim.
+    pub(super) async fn alive(&self) {
+        let mut until = self.alive_until.subscribe();
+        let _ = until.wait_for(|until| *until > Instant::now()).await;
+    }
+
+    /// Waits until the heartbeat has lapsed.
+    pub(super) async fn lapsed(&self) {
+        while self.is_alive() {
+            let until = *self.alive_until.borrow();
+            sleep_until(until).await;
+        }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.instance.tokens.remove(&self.token);
+    }
+}

@@ -1,0 +1,24 @@
+//! Consuming. A message goes through `claim`, `run` and `settle`, in that order.
+
+mod builder;
+mod claim;
+mod dead_letter;
+mod feed;
+mod handler;
+mod hold;
+mod instance;
+mod plan;
+mod route;
+mod run;
+mod scan;
+mod settle;
+mod subscription;
+mod subscriptions;
+mod waiting;
+
+pub use builder::SubscribeBuilder;
+pub use handler::{DeadLetterHandler, Handler};
+pub(crate) use hold::Hold;
+pub(crate) use instance::Instance;
+pub(crate) use settle::Verdict;
+pub(crate) use subscriptions::Subscriptions;

@@ -1,0 +1,63 @@
+//! Routing a topic's messages into its groups, and passing on its ordering keys.
+//!
+//! It runs apart from every handler, so a slow group holds up no other.
+
+use std::sync::Arc;
+
+use super::claim::Sizer;
+use super::feed::Feed;
+use crate::store::Kind;
+use crate::watch::Watch;
+
+const BATCH: usize = 1000;
+
+pub(super) async fn route(feed: Arc<Feed>) {
+    let mut direct = feed.direct.subscribe();
+    let mut sizer = Sizer::default();
+    while !feed.stopped.is_cancelled() {
+        let fans_out = direct.borrow_and_update().is_none();
+        tokio::select! {
+            () = feed.stopped.cancelled() => return,
+            _ = direct.changed() => continue,
+            () = feed.channel.new.due(), if fans_out => {}
+            () = feed.channel.unsorted.due() => {}
+            () = feed.handover.due() => {}
+        }
+        run_once(&feed, &feed.handover, &mut sizer).await;
+        run_once(&feed, &feed.channel.unsorted, &mut sizer).await;
+        if feed.direct.borrow().is_none() {
+            run_once(&feed, &feed.channel.new, &mut sizer).await;
+        }
+    }
+}
+
+async fn run_once(feed: &Feed, watch: &Watch, sizer: &mut Sizer) {
+    let Some(pass) = watch.take() else { return };
+    let (store, lane) = (&feed.instance.store, &watch.lane);
+    let window = sizer.window(pass.from, BATCH);
+    let result = match lane.kind {
+        Kind::New => store.fan_out(lane, window).await,
+        Kind::Unsorted => store.line_up(lane, window).await,
+        _ => store.hand_over(lane, window).await,
+    };
+    sizer.learn(result.as_ref().ok().map(|routed| &routed.progress));
+    let Some(routed) = feed.instance.routing.check(result).await else {
+        return;
+    };
+    if routed.busy {
+        return pass.put_off();
+    }
+    pass.finish(&routed.progress);
+    if let Some(groups) = &routed.groups {
+        feed.set_groups(groups);
+    }
+    for subscription in feed.subscriptions() {
+        if let Some(due) = routed.ready.get(&subscription.group) {
+            subscription.ready.expect(*due, routed.progress.now);
+        }
+        // A dead letter's callback comes after it has given up its key.
+        if lane.kind == Kind::Handover && subscription.plan().move_on {
+            subscription.callbacks.hurry();
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Running handlers.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::handler::{Outcome, Undecoded, guarded};
+use super::plan::{self, Plan};
+use super::subscription::Subscription;
+use super::waiting::Delivery;
+use super::{Hold, Instance, Verdict};
+use crate::send::{Ending, Settlement};
+use crate::store::{Change, Fence, Row};
+use crate::{Failure, Headers, Message};
+
+const UNFINISHED: &str = "the handler returned Ok, but the transaction from `message.begin()` \
+    was neither committed nor rolled back, so its writes were lost";
+
+impl Subscription {
+    /// Starts a worker for each call that can begin now.
+    pub(super) fn start_calls(self: &Arc<Self>) {
+        while let Some((plan, batch)) = self.next_call() {
+            self.tasks.spawn(work(self.clone(), plan, batch));
+        }
+    }
+
+    fn next_call(&self) -> Option<(Arc<Plan>, Vec<Delivery>)> {
+        if self.stopped.is_cancelled() || !self.instance.is_alive() {
+            return None;
+        }
+        let plan = self.plan();
+        let batch = self.waiting.lock().start(&plan, Instant::now())?;
+        Some((plan, batch))
+    }
+}
+
+/// One task makes call after call, which costs far less than a task for each.
+async fn work(subscription: Arc<Subscription>, mut plan: Arc<Plan>, mut batch: Vec<Delivery>) {
+    loop {
+        let (began, count) = (Instant::now(), batch.len());
+        call(&subscription, &plan, batch).await;
+        subscription.waiting.lock().finish(began.elapsed(), count);
+        let next = subscription.next_call();
+        if next.is_none() || subscription.waiting.lock().room(&plan) != (0, 0) {
+            subscription.room.notify_one();
+        }
+        let Some(next) = next else { return };
+        (plan, batch) = next;
+        // A handler that never waits must not keep the heartbeat from running.
+        tokio::task::consume_budget().await;
+    }
+}
+
+async fn call(subscription: &Subscription, plan: &Plan, batch: Vec<Delivery>) {
+    let instance = &subscription.instance;
+    let span = span(subscription, &batch);
+    let mut holds = Vec::with_capacity(batch.len());
+    let mut messages = Vec::with_capacity(batch.len());
+    for Delivery { hold, row, .. } in batch {
+        let settlement = Settlement::new(hold.fence, instance.outbox.clone());
+        messages.push(message(subscription, row, settlement.clone()));
+        holds.push((hold, settlement));
+    }
+
+    let outages = instance.store.outages();
+    let handler = guarded(plan.timeout, || (plan.call)(messages)).instrument(span.clone());
+    let claims: Vec<&Hold> = holds.iter().map(|(hold, _)| hold).collect();
+    let result = unless_cancelled(subscription, &claims, handler).await;
+
+    let mut outcomes = result.map(|result| result.map(Vec::into_iter));
+    for (hold, settlement) in holds {
+        let outcome = match &mut outcomes {
+            Some(Ok(each)) => each.next(),
+            Some(Err(failure)) => Some(Err(failure.clone())),
+            None => None,
+        };
+        match (settlement.ending(), outcome) {
+            (Ending::Committed, outcome) => {
+                if let Some(Err(failure)) = outcome {
+                    span.in_scope(|| {
+                        log(
+                            subscription,
+                            &hold,
+                            &failure,
+                            "the handler failed after its commit, so the message stays done",
+                        )
+                    });
+                }
+                hold.done();
+            }
+            (_, None) => instance.settler.submit(hold.release()),
+            (ending, Some(outcome)) => {
+                let verdict =
+                    span.in_scope(|| judge(subscription, plan, hold, ending, outcome, outages));
+                instance.settler.submit(verdict);
+            }
+        }
+    }
+}
+
+fn judge(
+    subscription: &Subscription,
+    plan: &Plan,
+    hold: Hold,
+    ending: Ending,
+    outcome: Outcome,
+    outages: u64,
+) -> Verdict {
+    let failure = match (outcome, ending) {
+        (Ok(()), Ending::Unfinished) => Failure::from(UNFINISHED),
+        (Ok(()), _) => return Verdict::new(hold, Change::Done),
+        (Err(failure), _) => failure,
+    };
+    log(subscription, &hold, &failure, "the handler failed");
+    let excused = plan::after_outage(hold.counts, &failure);
+    let change = plan.after_failure(hold.counts, failure);
+    Verdict::new(hold, change).unless_outage(outages, excused)
+}
+
+pub(super) fn log(subscription: &Subscription, hold: &Hold, failure: &Failure, what: &str) {
+    let (topic, group, id) = (&*subscription.feed.topic, &*subscription.name, hold.fence.row.id);
+    let reason = &failure.reason;
+    let postponed = matches!(failure.kind, crate::failure::Kind::Postpone(_));
+    match (!postponed).then(|| subscription.failure_log.admit()).flatten() {
+        Some(repeats) => tracing::warn!(topic, group, id, ?reason, repeats, "{what}"),
+        None => tracing::debug!(topic, group, id, ?reason, "{what}"),
+    }
+}
+
+/// Runs `work` until the subscription's grace ends or these claims are no longer safely ours.
+pub(super) async fn unless_cancelled<T>(
+    subscription: &Subscription,
+    holds: &[&Hold],
+    work: impl Future<Output = T>,
+) -> Option<T> {
+    let instance = &subscription.instance;
+    let mut work = Box::pin(work);
+    let output = tokio::select! {
+        biased;
+        output = &mut work => Some(output),
+        () = subscription.cancelled.cancelled() => None,
+        () = claim_lost(instance, holds) => None,
+        // Others will take the key, and must not find this handler still at work.
+        () = instance.lapsed(), if holds.iter().any(|hold| hold.ordered) => None,
+    };
+    // The handler's destructors are users' code too.
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(work)));
+    output
+}
+
+async fn claim_lost(instance: &Instance, holds: &[&Hold]) {
+    struct Listed<'a>(&'a Instance, Vec<Fence>);
+
+    impl Drop for Listed<'_> {
+        fn drop(&mut self) {
+            self.1.iter().for_each(|fence| drop(self.0.long_runs.remove(fence)));
+        }
+    }
+
+    // Nobody takes a claim this young, so quick handlers skip the bookkeeping.
+    sleep(instance.config.heartbeat()).await;
+    let lost = CancellationToken::new();
+    let listed = Listed(instance, holds.iter().map(|hold| hold.fence).collect());
+    for fence in &listed.1 {
+        instance.long_runs.insert(*fence, lost.clone());
+    }
+    lost.cancelled().await;
+}
+
+fn span(subscription: &Subscription, batch: &[Delivery]) -> tracing::Span {
+    let (topic, group) = (&*subscription.feed.topic, &*subscription.name);
+    match batch {
+        [Delivery { row, .. }] => {
+            let (id, retry_count) = (row.id.id, row.counts.retries);
+            tracing::info_span!(parent: None, "message", topic, group, id, retry_count)
+        }
+        _ => tracing::info_span!(parent: None, "batch", topic, group, messages = batch.len()),
+    }
+}
+
+fn message(subscription: &Subscription, row: Row, settlement: Arc<Settlement>) -> Undecoded {
+    Ok(Message {
+        headers: headers(&row)?,
+        id: row.id.id,
+        topic: subscription.feed.topic.to_string(),
+        group: subscription.name.clone(),
+        retry_count: row.counts.retries,
+        dedup_key: key(&row.content.dedup_key),
+        ordering_key: key(&row.content.ordering_key),
+        created_at: row.created_at.to_system(),
+        execute_at: row.execute_at.to_system(),
+        payload: row.content.payload,
+        settlement,
+    })
+}
+
+pub(super) fn headers(row: &Row) -> Result<Headers, Failure> {
+    let Some(json) = &row.content.headers else {
+        return Ok(Headers::new());
+    };
+    serde_json::from_str(json)
+        .map_err(|error| format!("the headers are not a JSON object of strings: {error}").into())
+}
+
+pub(super) fn key(bytes: &Option<Vec<u8>>) -> Option<String> {
+    bytes.as_ref().map(|bytes| String::from_utf8_lossy(bytes).into_owned())
+}

@@ -1,0 +1,112 @@
+//! One group of one topic, within one instance.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::feed::{Feed, RARELY};
+use super::plan::Plan;
+use super::waiting::Waiting;
+use super::{Instance, claim, dead_letter};
+use crate::pulse::Throttle;
+use crate::store::{GroupId, Kind, Lane};
+use crate::watch::Watch;
+
+/// After the grace period, how long an ending waits for the database.
+const SETTLE_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub(crate) struct Subscription {
+    pub(super) instance: Arc<Instance>,
+    pub(super) feed: Arc<Feed>,
+    pub(super) group: GroupId,
+    pub(super) name: String,
+    pub(super) ready: Arc<Watch>,
+    pub(super) suspects: Arc<Watch>,
+    pub(super) callbacks: Arc<Watch>,
+    pub(super) waiting: Mutex<Waiting>,
+    /// The weight of what has been handled and is not yet written.
+    pub(super) unsettled: AtomicUsize,
+    /// Tells the claim loop that there may be room for more.
+    pub(super) room: Notify,
+    /// Nothing more is claimed or started.
+    pub(super) stopped: CancellationToken,
+    /// What still runs is cancelled.
+    pub(super) cancelled: CancellationToken,
+    /// Counts its loops, its workers and its unsettled claims.
+    pub(super) tasks: TaskTracker,
+    pub(super) failure_log: Throttle,
+    pub(super) death_log: Throttle,
+    plan: RwLock<Arc<Plan>>,
+}
+
+impl Subscription {
+    pub(super) fn start(feed: &Arc<Feed>, group: GroupId, name: String, plan: Plan) -> Arc<Self> {
+        let instance = &feed.instance;
+        let watch = |kind: Kind, slowness: u32| {
+            let lane = Lane::new(&feed.topic, group, kind);
+            instance.scan.watch(lane, instance.config.scan_interval * slowness)
+        };
+        let subscription = Arc::new(Self {
+            instance: instance.clone(),
+            feed: feed.clone(),
+            group,
+            name,
+            ready: watch(Kind::Ready, 1),
+            suspects: watch(Kind::Suspect, RARELY),
+            callbacks: watch(Kind::Callback, RARELY),
+            waiting: Mutex::default(),
+            unsettled: AtomicUsize::new(0),
+            room: Notify::new(),
+            stopped: CancellationToken::new(),
+            cancelled: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            failure_log: Throttle::default(),
+            death_log: Throttle::default(),
+            plan: RwLock::new(Arc::new(plan)),
+        });
+        // Looked at first, so that a hand-off cannot overtake a backlog that no scan has seen yet.
+        subscription.ready.look();
+        feed.channel.new.look();
+        subscription.tasks.spawn(claim::claim(subscription.clone()));
+        subscription.tasks.spawn(dead_letter::call_back(subscription.clone()));
+        subscription
+    }
+
+    pub(super) fn plan(&self) -> Arc<Plan> {
+        self.plan.read().clone()
+    }
+
+    pub(super) fn replace(&self, plan: Plan) {
+        *self.plan.write() = Arc::new(plan);
+        self.waiting.lock().forget_pace();
+        self.room.notify_one();
+        self.callbacks.hurry();
+    }
+
+    /// Stops claiming, returns what has not started, lets handlers finish until the deadline,
+    /// cancels the rest, and waits until all of it is written.
+    pub(super) async fn end(self: Arc<Self>) {
+        self.stopped.cancel();
+        self.release_waiting(Duration::ZERO);
+        self.tasks.close();
+        if timeout(self.instance.config.shutdown_grace, self.tasks.wait()).await.is_ok() {
+            return;
+        }
+        self.cancelled.cancel();
+        if timeout(SETTLE_GRACE, self.tasks.wait()).await.is_err() {
+            let (topic, group) = (&*self.feed.topic, &*self.name);
+            tracing::warn!(
+                topic,
+                group,
+                "the subscription ended with messages unsettled; they will run again"
+            );
+        }
+    }
+}

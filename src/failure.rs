@@ -1,0 +1,106 @@
+//! How a handler says that it did not finish.
+
+use std::any::Any;
+use std::error::Error as StdError;
+use std::fmt::{self, Write};
+use std::time::Duration;
+
+type BoxError = Box<dyn StdError + Send + Sync>;
+
+/// The longest reason that is kept.
+const REASON_BYTES: usize = 2000;
+/// An error may be its own source.
+const CHAIN_LENGTH: usize = 32;
+
+/// Why a handler did not finish its message.
+///
+/// Any error, a `String` or a `&str` converts into a failure that is retried, so `?` works in a
+/// handler.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub(crate) kind: Kind,
+    pub(crate) reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Retry,
+    Permanent,
+    Postpone(Duration),
+}
+
+impl Failure {
+    /// Makes the message a dead letter at once, because trying again cannot help.
+    pub fn permanent(error: impl Into<BoxError>) -> Self {
+        Self { kind: Kind::Permanent, ..Self::from(error) }
+    }
+
+    /// Runs the message again after `delay`, using up no retry.
+    pub fn postpone(delay: Duration) -> Self {
+        Self { kind: Kind::Postpone(delay), reason: format!("postponed for {delay:?}") }
+    }
+
+    pub(crate) fn from_panic(panic: &(dyn Any + Send)) -> Self {
+        let text = panic.downcast_ref::<&str>().copied();
+        let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+        format!("panicked: {}", text.unwrap_or("no message")).into()
+    }
+}
+
+impl<E: Into<BoxError>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self { kind: Kind::Retry, reason: describe(&*error.into()) }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.reason)
+    }
+}
+
+/// The error and its causes as one text, clipped.
+pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
+    let mut chain = String::new();
+    for cause in std::iter::successors(Some(error), |&cause| cause.source()).take(CHAIN_LENGTH) {
+        let mut text = String::new();
+        // `to_string` would panic on a `Display` that fails.
+        let _ = write!(text, "{cause}");
+        // Many errors already quote their source.
+        if chain.is_empty() {
+            chain = text;
+        } else if !chain.ends_with(&text) {
+            chain.push_str(": ");
+            chain.push_str(&text);
+        }
+    }
+    if chain.len() > REASON_BYTES {
+        chain.truncate(chain.floor_char_boundary(REASON_BYTES - '…'.len_utf8()));
+        chain.push('…');
+        chain.shrink_to_fit();
+    }
+    chain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reason_holds_the_chain_of_causes() {
+        let error = anyhow::anyhow!("refused").context("charge").context("pay");
+        assert_eq!(Failure::from(error).to_string(), "pay: charge: refused");
+    }
+
+    #[test]
+    fn a_long_reason_is_clipped_between_characters() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        for _ in 0..200 {
+            let text: String = (0..rng.usize(400..1500)).map(|_| rng.char(..)).collect();
+            let reason = Failure::from(text.as_str()).reason;
+            assert!(reason.len() <= REASON_BYTES);
+            assert_eq!(reason == text, text.len() <= REASON_BYTES);
+            assert!(text.starts_with(reason.trim_end_matches('…')));
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What handlers and dead-letter callbacks receive.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use crate::send::{Ending, Settlement};
+use crate::{Decode, Error, Headers, Tx};
+
+/// One delivery of a message to a group.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Message<T> {
+    /// What was sent.
+    pub payload: T,
+    /// The id that `send` returned, in every group and on every retry.
+    pub id: u64,
+    /// The topic's name.
+    pub topic: String,
+    /// The group's name.
+    pub group: String,
+    /// Retries used so far: 0 on the first run.
+    pub retry_count: u32,
+    /// The deduplication key, if it was sent with one.
+    pub dedup_key: Option<String>,
+    /// The ordering key, if it was sent with one.
+    pub ordering_key: Option<String>,
+    /// The headers that it was sent with.
+    pub headers: Headers,
+    /// When it was sent, by the database's clock.
+    pub created_at: SystemTime,
+    /// When this run fell due, by the database's clock.
+    pub execute_at: SystemTime,
+    pub(crate) settlement: Arc<Settlement>,
+}
+
+impl<T> Message<T> {
+    /// Begins a transaction whose commit also marks this message done.
+    ///
+    /// Its writes, and any messages sent in it, therefore happen exactly once. The commit fails and
+    /// writes nothing if the claim was lost or the server rolled the transaction back. After a
+    /// commit the message stays done, whatever the handler returns. Returning `Ok` with the
+    /// transaction neither committed nor rolled back is a failure.
+    pub fn begin(&self) -> impl Future<Output = Result<Tx, Error>> + Send + use<T> {
+        let settlement = self.settlement.clone();
+        async move {
+            if settlement.ending() == Ending::Committed {
+                return Err(Error::ClaimLost);
+            }
+            Tx::begin(settlement.outbox.clone(), Some(settlement)).await
+        }
+    }
+}
+
+impl Message<Vec<u8>> {
+    pub(crate) fn decode<T: Decode>(self) -> serde_json::Result<Message<T>> {
+        Ok(Message {
+            payload: T::from_payload(self.payload)?,
+            id: self.id,
+            topic: self.topic,
+            group: self.group,
+            retry_count: self.retry_count,
+            dedup_key: self.dedup_key,
+            ordering_key: self.ordering_key,
+            headers: self.headers,
+            created_at: self.created_at,
+            execute_at: self.execute_at,
+            settlement: self.settlement,
+        })
+    }
+}
+
+/// A message that a group has given up on. It stays in the table with status 3.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeadLetter {
+    /// The stored bytes, because failing to decode them may be why it died.
+    pub payload: Vec<u8>,
+    /// The last failure, with its causes.
+    pub reason: String,
+    /// The id that `send` returned.
+    pub id: u64,
+    /// The topic's name.
+    pub topic: String,
+    /// The group's name.
+    pub group: String,
+    /// Retries that were used.
+    pub retry_count: u32,
+    /// The deduplication key, if it was sent with one.
+    pub dedup_key: Option<String>,
+    /// The ordering key, if it was sent with one.
+    pub ordering_key: Option<String>,
+    /// The headers that it was sent with, or none if they cannot be read.
+    pub headers: Headers,
+    /// When it was sent, by the database's clock.
+    pub created_at: SystemTime,
+}

@@ -1,0 +1,134 @@
+//! The handle that everything starts from.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use sqlx::MySqlPool;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::consume::{Instance, Subscriptions};
+use crate::store::Store;
+use crate::{
+    Config, Decode, Encode, Error, InTransaction, Outgoing, SendBuilder, Sent, SubscribeBuilder,
+    Topic, Tx, limits, upkeep,
+};
+
+/// One instance of the queue. Clones are cheap and share it.
+///
+/// Once it has a subscription, only [`shutdown`](Self::shutdown) stops it. Beside the pool, it opens
+/// up to six connections of its own from the pool's options.
+#[derive(Clone)]
+pub struct Queue {
+    subscriptions: Arc<Subscriptions>,
+    shutdown: CancellationToken,
+    upkeep: TaskTracker,
+}
+
+impl Queue {
+    /// A queue in the pool's database, with the default [`Config`].
+    ///
+    /// Fails with [`Error::Unsupported`] if the server or the schema would break a promise.
+    pub async fn new(pool: MySqlPool) -> Result<Self, Error> {
+        Self::with_config(pool, Config::default()).await
+    }
+
+    /// As [`new`](Self::new), with other settings.
+    pub async fn with_config(pool: MySqlPool, config: Config) -> Result<Self, Error> {
+        config.check()?;
+        let store = Arc::new(Store::open(pool, config.stuck_timeout).await?);
+        let queue = Self {
+            subscriptions: Subscriptions::new(Instance::new(config, store)),
+            shutdown: CancellationToken::new(),
+            upkeep: TaskTracker::new(),
+        };
+        queue.upkeep.spawn(upkeep::run(&queue.subscriptions, queue.shutdown.clone()));
+        queue.upkeep.close();
+        Ok(queue)
+    }
+
+    /// Begins a transaction on a connection from the pool.
+    pub async fn begin(&self) -> Result<Tx, Error> {
+        Tx::begin(self.instance().outbox.clone(), None).await
+    }
+
+    /// Sends a message inside `tx`. It exists if, and only if, `tx` commits.
+    pub fn send<'a, T: Encode>(
+        &'a self,
+        tx: &'a mut impl InTransaction,
+        topic: &Topic<T>,
+        payload: &T,
+    ) -> SendBuilder<'a> {
+        SendBuilder::new(&self.instance().outbox, tx, topic, payload)
+    }
+
+    /// Sends any number of messages inside `tx`, all or none. The results are in the same order.
+    pub fn send_batch<'a, T: Encode>(
+        &'a self,
+        tx: &'a mut impl InTransaction,
+        topic: &Topic<T>,
+        payloads: &[T],
+    ) -> BoxFuture<'a, Result<Vec<Sent>, Error>> {
+        self.send_all(tx, topic, payloads.iter().map(Outgoing::new))
+    }
+
+    /// As [`send_batch`](Self::send_batch), with options for each message.
+    pub fn send_all<'a, T>(
+        &'a self,
+        tx: &'a mut impl InTransaction,
+        topic: &Topic<T>,
+        messages: impl IntoIterator<Item = Outgoing<T>>,
+    ) -> BoxFuture<'a, Result<Vec<Sent>, Error>> {
+        self.instance().outbox.send_all(tx, topic, messages)
+    }
+
+    /// Begins a subscription. It consumes from the moment that its `handle` call has been awaited.
+    pub fn subscribe<T: Decode>(&self, topic: &Topic<T>) -> SubscribeBuilder<T> {
+        SubscribeBuilder::new(self.subscriptions.clone(), topic.clone())
+    }
+
+    /// Ends one subscription, as gracefully as [`shutdown`](Self::shutdown) does.
+    ///
+    /// The group stays, and keeps its messages for its next subscription. A subscription that named
+    /// no group is in [`DEFAULT_GROUP`](crate::DEFAULT_GROUP). Returns whether there was one.
+    pub async fn unsubscribe<T>(&self, topic: &Topic<T>, group: &str) -> bool {
+        self.subscriptions.remove(topic.name(), group).await
+    }
+
+    /// Registers groups without subscribing, all at once, so that each gets the topic's backlog.
+    pub async fn declare<T>(
+        &self,
+        topic: &Topic<T>,
+        groups: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<(), Error> {
+        let groups: Vec<String> = groups.into_iter().map(Into::into).collect();
+        limits::check_count("the number of groups", groups.len(), 0..=1000)?;
+        for group in &groups {
+            limits::check_name("group name", group)?;
+        }
+        let Instance { store, config, .. } = self.instance();
+        store.declare(&topic.checked()?, &groups, config.chosen_retention()).await?;
+        Ok(())
+    }
+
+    /// Stops consuming, on every clone. Sending still works.
+    ///
+    /// Messages that have not started are returned at once. Running handlers get
+    /// [`shutdown_grace`](Config::shutdown_grace), and are then cancelled with no retry used. Once
+    /// polled, the shutdown goes on even if this future is dropped.
+    pub async fn shutdown(&self) {
+        self.shutdown.cancel();
+        self.upkeep.wait().await;
+    }
+
+    fn instance(&self) -> &Instance {
+        &self.subscriptions.instance
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue").field("instance", &self.instance().id).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,150 @@
+//! The bounded in-memory channel from a commit to this instance's consumers.
+//!
+//! It is only a shortcut. Whatever does not fit, or is dropped from it, is found by the scan.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::budget::{Budget, Spent};
+use crate::store::{Draft, Due, Offer};
+use crate::watch::Watch;
+
+/// The server tests each row of a hand-off against every send in it.
+const MOST_SENDS: usize = 64;
+
+#[derive(Debug)]
+pub(crate) struct Channel {
+    pub(crate) new: Arc<Watch>,
+    pub(crate) unsorted: Arc<Watch>,
+    capacity: usize,
+    /// Open while the topic's only group is subscribed here. Other topics are routed first.
+    open: AtomicBool,
+    offers: Mutex<VecDeque<(Offer, Spent)>>,
+    arrived: Notify,
+}
+
+/// What one send will put into a channel when its transaction commits.
+#[derive(Debug)]
+pub(super) struct Parcels {
+    channel: Arc<Channel>,
+    offers: Vec<(Offer, Spent)>,
+    left_out: bool,
+    delayed: bool,
+    ordered: bool,
+}
+
+impl Parcels {
+    pub(super) fn pack(
+        channel: Arc<Channel>,
+        messages: impl Iterator<Item = (u64, Draft)>,
+        nonce: u64,
+        budget: &Arc<Budget>,
+    ) -> Self {
+        let mut parcels =
+            Self { channel, offers: Vec::new(), left_out: false, delayed: false, ordered: false };
+        let channel = &parcels.channel;
+        let room = if channel.open.load(Relaxed) { channel.capacity } else { 0 };
+        for (id, Draft { content, due }) in messages {
+            if content.ordering_key.is_some() {
+                parcels.ordered = true;
+            } else if due != Due::Now {
+                parcels.delayed = true;
+            } else if !parcels.left_out
+                && parcels.offers.len() < room
+                && let Some(spent) = budget.try_spend(content.bytes())
+            {
+                parcels.offers.push((Offer { id, nonce, content }, spent));
+            } else {
+                parcels.left_out = true;
+            }
+        }
+        parcels
+    }
+
+    /// The after-commit hook. It never waits.
+    pub(super) fn deliver(self) {
+        let channel = &self.channel;
+        let mut left_out = self.left_out;
+        if !self.offers.is_empty() {
+            let mut offers = channel.offers.lock();
+            let open = channel.open.load(Relaxed);
+            let room = if open { channel.capacity - offers.len() } else { 0 };
+            left_out |= self.offers.len() > room;
+            offers.extend(self.offers.into_iter().take(room));
+            channel.arrived.notify_one();
+        }
+        if left_out {
+            channel.new.nudge();
+        }
+        if self.delayed {
+            channel.new.hurry();
+        }
+        if self.ordered {
+            channel.unsorted.nudge();
+        }
+    }
+}
+
+impl Channel {
+    pub(crate) fn new(new: Arc<Watch>, unsorted: Arc<Watch>, capacity: usize) -> Self {
+        Self {
+            new,
+            unsorted,
+            capacity,
+            open: AtomicBool::new(false),
+            offers: Mutex::default(),
+            arrived: Notify::new(),
+        }
+    }
+
+    /// For a transaction that has no hook: the scan keeps a close watch for a while.
+    pub(super) fn expect_commit(&self, drafts: impl Iterator<Item = Draft>) {
+        let lanes = drafts.map(|draft| draft.content.ordering_key.is_some());
+        for ordered in lanes.collect::<HashSet<bool>>() {
+            if ordered { &self.unsorted } else { &self.new }.hurry();
+        }
+    }
+
+    pub(crate) fn set_open(&self, open: bool) {
+        if self.open.swap(open, Relaxed) && !open {
+            self.clear();
+            self.new.nudge();
+        }
+    }
+
+    /// Waits until there is an offer.
+    pub(crate) async fn filled(&self) {
+        while self.offers.lock().is_empty() {
+            self.arrived.notified().await;
+        }
+    }
+
+    pub(crate) fn take(&self, rows: usize, bytes: usize) -> Vec<Offer> {
+        let mut offers = self.offers.lock();
+        let (mut sends, mut nonce) = (0, None);
+        let few_sends = offers.iter().take(rows).take_while(|(offer, _)| {
+            sends += usize::from(nonce.replace(offer.nonce) != Some(offer.nonce));
+            sends <= MOST_SENDS
+        });
+        let count =
+            crate::limits::fitting(few_sends.map(|(offer, _)| offer.content.bytes()), bytes);
+        offers.drain(..count).map(|(offer, _)| offer).collect()
+    }
+
+    /// Drops the offers of messages that were claimed another way.
+    pub(crate) fn forget(&self, ids: impl Iterator<Item = u64>) {
+        let mut offers = self.offers.lock();
+        if !offers.is_empty() {
+            let ids: HashSet<u64> = ids.collect();
+            offers.retain(|(offer, _)| !ids.contains(&offer.id));
+        }
+    }
+
+    pub(crate) fn clear(&self) {
+        *self.offers.lock() = VecDeque::new();
+    }
+}

@@ -1,0 +1,15 @@
+//! Sending: transactions, the send builders and the after-commit hook.
+
+mod builder;
+mod channel;
+mod outbox;
+mod outgoing;
+mod tx;
+
+pub use builder::SendBuilder;
+pub(crate) use channel::Channel;
+pub(crate) use outbox::Outbox;
+pub use outbox::Sent;
+pub use outgoing::Outgoing;
+pub(crate) use tx::{Ending, Settlement};
+pub use tx::{InTransaction, Tx};

@@ -1,0 +1,89 @@
+//! Storing checked messages, and telling this instance's consumers of them.
+
+use std::sync::Arc;
+
+use dashmap::DashMap;
+
+use super::channel::Parcels;
+use super::tx::Target;
+use super::{Channel, InTransaction, Outgoing};
+use crate::budget::Budget;
+use crate::store::{Draft, Guard, Store};
+use crate::{Config, Error, Topic};
+
+/// What a send stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sent {
+    /// The message's id, which every group's delivery shows.
+    pub id: u64,
+    /// The deduplication key was taken, so nothing was stored and `id` is the first message's.
+    pub duplicate: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Outbox {
+    pub(crate) store: Arc<Store>,
+    /// For the topics that this instance subscribes to.
+    pub(crate) channels: DashMap<Arc<str>, Arc<Channel>>,
+    pub(super) max_payload_bytes: usize,
+    budget: Arc<Budget>,
+}
+
+impl Outbox {
+    pub(crate) fn new(store: Arc<Store>, config: &Config) -> Self {
+        Self {
+            max_payload_bytes: config.max_payload_bytes.min(store.max_payload_bytes()),
+            channels: DashMap::new(),
+            budget: Budget::new(config.channel_bytes),
+            store,
+        }
+    }
+
+    /// Checks every message at once, so that the future holds nothing of the caller's.
+    pub(crate) fn send_all<'a, T>(
+        &'a self,
+        tx: &'a mut impl InTransaction,
+        topic: &Topic<T>,
+        messages: impl IntoIterator<Item = Outgoing<T>>,
+    ) -> futures_util::future::BoxFuture<'a, Result<Vec<Sent>, Error>> {
+        let check = |(index, message): (usize, Outgoing<T>)| {
+            let draft = message.options.check(self.max_payload_bytes);
+            draft.map_err(|error| Error::InvalidInput(format!("message at index {index}: {error}")))
+        };
+        let drafts: Result<Vec<Draft>, Error> =
+            messages.into_iter().enumerate().map(check).collect();
+        let (topic, target) = (topic.checked(), tx.target());
+        Box::pin(async move { self.store_drafts(target, &topic?, drafts?).await })
+    }
+
+    pub(super) async fn store_drafts(
+        &self,
+        target: Target<'_>,
+        topic: &str,
+        drafts: Vec<Draft>,
+    ) -> Result<Vec<Sent>, Error> {
+        let nonce = uuid::Uuid::new_v4().as_u64_pair().1;
+        let (stored, tx) = match target {
+            Target::Ours(tx) => (tx.insert(topic, &drafts, nonce).await?, Some(tx)),
+            Target::Plain(conn) => {
+                let stored = self.store.insert(conn, Guard::Savepoint, topic, &drafts, nonce);
+                (stored.await?, None)
+            }
+        };
+        // A transaction belongs to the database of the queue that began it.
+        let outbox = tx.as_ref().map_or(self, |tx| &tx.outbox);
+        if let Some(channel) = outbox.channels.get(topic).map(|channel| channel.clone()) {
+            let new = stored.iter().zip(drafts).filter(|((_, duplicate), _)| !duplicate);
+            let new = new.map(|((id, _), draft)| (*id, draft));
+            match tx {
+                Some(tx) => {
+                    let parcels = Parcels::pack(channel, new, nonce, &tx.outbox.budget);
+                    tx.parcels.push(parcels);
+                }
+                None => channel.expect_commit(new.map(|(_, draft)| draft)),
+            }
+        }
+        Ok(stored.into_iter().map(|(id, duplicate)| Sent { id, duplicate }).collect())
+    }
+}

@@ -1,0 +1,138 @@
+//! One message to send, with its options.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::time::{Duration, SystemTime};
+
+use crate::limits::{self, check_bytes};
+use crate::store::{Content, Draft, Due};
+use crate::time::Micros;
+use crate::{Encode, Error, Headers};
+
+/// A message with options of its own, for [`Queue::send_all`](crate::Queue::send_all).
+#[must_use = "a message is sent by `Queue::send_all`"]
+pub struct Outgoing<T> {
+    pub(super) options: Options,
+    payload: PhantomData<fn(T)>,
+}
+
+/// Unchecked, so that every mistake is reported by the send.
+#[derive(Debug)]
+pub(super) struct Options {
+    pub(super) payload: serde_json::Result<Vec<u8>>,
+    pub(super) when: When,
+    pub(super) headers: Headers,
+    pub(super) dedup_key: Option<String>,
+    pub(super) ordering_key: Option<String>,
+}
+
+#[derive(Debug)]
+pub(super) enum When {
+    Now,
+    In(Duration),
+    At(SystemTime),
+}
+
+/// The option methods, for a type with an `options` field.
+macro_rules! option_methods {
+    () => {
+        /// Makes the message due this long after the send, by the database's clock.
+        pub fn delay(mut self, delay: std::time::Duration) -> Self {
+            self.options.when = $crate::send::outgoing::When::In(delay);
+            self
+        }
+
+        /// Makes the message due at this instant, in the years 1970 to 9999.
+        pub fn at(mut self, time: impl Into<std::time::SystemTime>) -> Self {
+            self.options.when = $crate::send::outgoing::When::At(time.into());
+            self
+        }
+
+        /// Sets a header. All headers together may take 32 KiB.
+        pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+            self.options.headers.insert(name.into(), value.into());
+            self
+        }
+
+        /// Stores nothing if the topic already has a message with this key, of 1 to 255 bytes.
+        pub fn dedup_key(mut self, key: impl Into<String>) -> Self {
+            self.options.dedup_key = Some(key.into());
+            self
+        }
+
+        /// Runs messages with this key, of 1 to 255 bytes, one at a time and in order.
+        pub fn ordering_key(mut self, key: impl Into<String>) -> Self {
+            self.options.ordering_key = Some(key.into());
+            self
+        }
+    };
+}
+pub(super) use option_methods;
+
+impl<T: Encode> Outgoing<T> {
+    /// A message that is due at once and has no keys or headers.
+    pub fn new(payload: &T) -> Self {
+        let options = Options {
+            payload: payload.to_payload(),
+            when: When::Now,
+            headers: Headers::new(),
+            dedup_key: None,
+            ordering_key: None,
+        };
+        Self { options, payload: PhantomData }
+    }
+
+    option_methods!();
+}
+
+impl<T> fmt::Debug for Outgoing<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outgoing").finish_non_exhaustive()
+    }
+}
+
+impl Options {
+    pub(super) fn check(self, max_payload_bytes: usize) -> Result<Draft, Error> {
+        let refuse = |reason: &str| Error::InvalidInput(reason.into());
+        let unencodable =
+            |error| refuse(&format!("the message cannot be written as JSON: {error}"));
+
+        let payload = self.payload.map_err(unencodable)?;
+        check_bytes("payload", payload.len(), 0..=max_payload_bytes)?;
+        let headers = (!self.headers.is_empty()).then(|| serde_json::to_string(&self.headers));
+        let headers = headers.transpose().map_err(unencodable)?;
+        let header_bytes = headers.as_ref().map_or(0, String::len);
+        check_bytes("JSON of the headers", header_bytes, 0..=limits::HEADER_BYTES)?;
+
+        let due = match self.when {
+            When::Now | When::In(Duration::ZERO) => Due::Now,
+            When::In(delay) => {
+                limits::check_duration("the delay", delay, Duration::ZERO)?;
+                Due::In(delay)
+            }
+            When::At(time) => Due::At(
+                Micros::from_system(time)
+                    .ok_or_else(|| refuse("the due time must lie in the years 1970 to 9999"))?,
+            ),
+        };
+        if due != Due::Now && self.ordering_key.is_some() {
+            return Err(refuse(
+                "an ordering key cannot be combined with a delay, which would hold up the whole key",
+            ));
+        }
+        let content = Content {
+            payload,
+            headers,
+            dedup_key: check_key("deduplication key", self.dedup_key)?,
+            ordering_key: check_key("ordering key", self.ordering_key)?,
+        };
+        Ok(Draft { content, due })
+    }
+}
+
+fn check_key(what: &str, key: Option<String>) -> Result<Option<Vec<u8>>, Error> {
+    if let Some(key) = &key {
+        check_bytes(what, key.len(), 1..=limits::KEY_BYTES)?;
+    }
+    Ok(key.map(String::into_bytes))
+}

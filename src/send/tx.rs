@@ -1,0 +1,276 @@
+//! The queue's own transaction, and what else `send` accepts.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use sqlx::pool::PoolConnection;
+use sqlx::{MySql, MySqlConnection, Transaction};
+
+use super::Outbox;
+use super::channel::Parcels;
+use crate::store::{Draft, Fence, Guard, Lease};
+use crate::{Error, Failure};
+
+/// A transaction that hands its messages to this instance's handlers the moment it commits.
+///
+/// It derefs to [`MySqlConnection`], as sqlx's does: pass `&mut *tx` to a query. Dropping it rolls
+/// it back, and its connection returns to the pool clean or not at all.
+#[must_use = "a transaction that is dropped rolls back"]
+pub struct Tx {
+    lease: Lease,
+    state: State,
+    settlement: Option<Arc<Settlement>>,
+    pub(super) outbox: Arc<Outbox>,
+    pub(super) parcels: Vec<Parcels>,
+    /// In a mutex only so that `Tx` is `Sync`.
+    hooks: Mutex<Vec<BoxFuture<'static, ()>>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// Seen alive, and not lent out since.
+    Alive,
+    /// The caller may have swallowed an error that rolled it back.
+    Lent,
+    Lost,
+}
+
+/// Ties a handler's transactions to its message.
+#[derive(Debug)]
+pub(crate) struct Settlement {
+    pub(crate) fence: Fence,
+    pub(crate) outbox: Arc<Outbox>,
+    ending: Mutex<Ending>,
+}
+
+/// What became of the transactions of one delivery.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// None was begun, or the last was rolled back on purpose.
+    Unused,
+    /// Dropped, still open, or its commit failed.
+    Unfinished,
+    Committed,
+}
+
+impl Settlement {
+    pub(crate) fn new(fence: Fence, outbox: Arc<Outbox>) -> Arc<Self> {
+        let ending = Mutex::new(Ending::Unused);
+        Arc::new(Self { fence, outbox, ending })
+    }
+
+    pub(crate) fn ending(&self) -> Ending {
+        *self.ending.lock()
+    }
+
+    fn record(&self, ending: Ending) {
+        let mut current = self.ending.lock();
+        if *current != Ending::Committed {
+            *current = ending;
+        }
+    }
+}
+
+impl Tx {
+    pub(crate) async fn begin(
+        outbox: Arc<Outbox>,
+        settlement: Option<Arc<Settlement>>,
+    ) -> Result<Self, Error> {
+        let conn = outbox.store.acquire().await?;
+        let store = outbox.store.clone();
+        let fence = settlement.as_ref().map(|settlement| settlement.fence);
+        let lease = to_the_end(async move { store.begin(conn, fence).await }).await?;
+        if let Some(settlement) = &settlement {
+            settlement.record(Ending::Unfinished);
+        }
+        Ok(Self {
+            lease,
+            state: State::Alive,
+            settlement,
+            outbox,
+            parcels: Vec::new(),
+            hooks: Mutex::default(),
+        })
+    }
+
+    /// Lends the transaction to code that wants sqlx's.
+    ///
+    /// Messages sent through the loan are found by the scan, a few milliseconds later.
+    pub fn as_sqlx(&mut self) -> &mut Transaction<'static, MySql> {
+        if self.state == State::Alive {
+            self.state = State::Lent;
+        }
+        &mut self.lease
+    }
+
+    /// Runs `hook` after a successful commit: at most once, and never after a rollback.
+    ///
+    /// `commit` awaits the hooks in order, once the connection is free. A panic in one is logged.
+    /// A crash can skip them, so send a message for anything that must happen.
+    pub fn after_commit<F, Fut>(&mut self, hook: F)
+    where
+        F: FnOnce() -> Fut + Send + 'static,
+        Fut: Future<Output = ()> + Send + 'static,
+    {
+        self.hooks.get_mut().push(Box::pin(async move { hook().await }));
+    }
+
+    /// Commits. Once polled, it finishes even if its future is dropped.
+    ///
+    /// Unlike sqlx's, it fails with [`Error::TransactionLost`] if the server has already rolled the
+    /// transaction back, as after a deadlock whose error was ignored.
+    pub async fn commit(self) -> Result<(), Error> {
+        if self.state == State::Lost {
+            return Err(Error::TransactionLost(None));
+        }
+        to_the_end(async move {
+            self.outbox.store.commit(self.lease, self.state == State::Alive).await?;
+            if let Some(settlement) = self.settlement {
+                settlement.record(Ending::Committed);
+            }
+            self.parcels.into_iter().for_each(Parcels::deliver);
+            for hook in self.hooks.into_inner() {
+                if let Err(panic) = AssertUnwindSafe(hook).catch_unwind().await {
+                    let reason = Failure::from_panic(&*panic).reason;
+                    tracing::error!(?reason, "an after-commit hook panicked");
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Rolls back, so nothing is sent and no hook runs.
+    pub async fn rollback(self) -> Result<(), Error> {
+        if let Some(settlement) = &self.settlement {
+            settlement.record(Ending::Unused);
+        }
+        if self.state == State::Lost {
+            // A dropped send may have left the connection unable to answer. The lease sees to that.
+            return Ok(());
+        }
+        to_the_end(self.lease.rollback()).await
+    }
+
+    pub(super) async fn insert(
+        &mut self,
+        topic: &str,
+        drafts: &[Draft],
+        nonce: u64,
+    ) -> Result<Vec<(u64, bool)>, Error> {
+        // Stays lost if this fails or is dropped, so half of a send can never commit.
+        if std::mem::replace(&mut self.state, State::Lost) == State::Lost {
+            return Err(Error::TransactionLost(None));
+        }
+        let store = &self.outbox.store;
+        let stored = store.insert(&mut self.lease, Guard::Caller, topic, drafts, nonce).await;
+        let stored = stored.map_err(|error| match error {
+            Error::Database(error) => Error::TransactionLost(Some(error)),
+            error => error,
+        })?;
+        self.state = State::Alive;
+        Ok(stored)
+    }
+}
+
+/// Runs `work` in place, and in a task of its own if the caller goes away.
+async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    struct Unfinished<T: Send + 'static>(BoxFuture<'static, T>, bool);
+
+    impl<T: Send + 'static> Drop for Unfinished<T> {
+        fn drop(&mut self) {
+            if self.1
+                && !std::thread::panicking()
+                && let Ok(runtime) = tokio::runtime::Handle::try_current()
+            {
+                runtime.spawn(std::mem::replace(&mut self.0, Box::pin(std::future::pending())));
+            }
+        }
+    }
+
+    let mut unfinished = Unfinished(Box::pin(work), true);
+    let output = unfinished.0.as_mut().await;
+    unfinished.1 = false;
+    output
+}
+
+impl Deref for Tx {
+    type Target = MySqlConnection;
+
+    fn deref(&self) -> &MySqlConnection {
+        &self.lease
+    }
+}
+
+impl DerefMut for Tx {
+    fn deref_mut(&mut self) -> &mut MySqlConnection {
+        self.as_sqlx()
+    }
+}
+
+impl fmt::Debug for Tx {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tx").field("state", &self.state).finish_non_exhaustive()
+    }
+}
+
+/// What a message can be sent in: a [`Tx`], a sqlx [`Transaction`], or the connection of either.
+///
+/// A pool does not compile, because the message would not share the fate of your writes:
+///
+/// ```compile_fail,E0277
+/// # async fn f(queue: reliable_mq::Queue, mut pool: sqlx::MySqlPool) {
+/// queue.send(&mut pool, &reliable_mq::Topic::new("t"), &1).await;
+/// # }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "a message is sent inside a transaction, and `{Self}` is not one",
+    note = "begin one with `queue.begin().await?` or `pool.begin().await?`, and pass `&mut tx`"
+)]
+pub trait InTransaction: Send {
+    #[doc(hidden)]
+    fn target(&mut self) -> Target<'_>;
+}
+
+/// Cannot be named outside the crate, which seals [`InTransaction`].
+#[derive(Debug)]
+#[allow(unreachable_pub)]
+pub enum Target<'a> {
+    Ours(&'a mut Tx),
+    Plain(&'a mut MySqlConnection),
+}
+
+impl InTransaction for Tx {
+    fn target(&mut self) -> Target<'_> {
+        Target::Ours(self)
+    }
+}
+
+impl InTransaction for Transaction<'_, MySql> {
+    fn target(&mut self) -> Target<'_> {
+        Target::Plain(self)
+    }
+}
+
+impl InTransaction for MySqlConnection {
+    fn target(&mut self) -> Target<'_> {
+        Target::Plain(self)
+    }
+}
+
+impl InTransaction for PoolConnection<MySql> {
+    fn target(&mut self) -> Target<'_> {
+        Target::Plain(self)
+    }
+}
+
+impl<T: InTransaction> InTransaction for &mut T {
+    fn target(&mut self) -> Target<'_> {
+        T::target(self)
+    }
+}

@@ -1,0 +1,239 @@
+//! Storing messages inside the caller's transaction.
+//!
+//! Users' bytes go only as parameters, because sqlx logs the text of statements on this connection.
+
+use std::collections::HashMap;
+use std::mem::ManuallyDrop;
+use std::time::Duration;
+
+use sqlx::{Connection, MySql, MySqlConnection, QueryBuilder};
+
+use super::fault::{self, within};
+use super::lease::DEADLINE;
+use super::sql::{NOW, datetime, execute, fetch_and_last, get, list};
+use super::{Content, Store};
+use crate::Error;
+use crate::limits::split;
+use crate::time::Micros;
+
+/// After a deadlock the server has rolled back, but sqlx does not know and later statements would
+/// autocommit. Outside a transaction a savepoint does not outlive its statement, so this fails.
+pub(super) const PROBE: &str = "SAVEPOINT mq_probe; RELEASE SAVEPOINT mq_probe";
+
+/// A message that passed every check.
+#[derive(Debug, Default)]
+pub(crate) struct Draft {
+    pub(crate) content: Content,
+    pub(crate) due: Due,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Due {
+    #[default]
+    Now,
+    In(Duration),
+    At(Micros),
+}
+
+/// What keeps half of a send from being committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Guard {
+    /// Our own transaction, which refuses to commit after a send that did not finish.
+    Caller,
+    Savepoint,
+}
+
+/// A message's id, and whether that message was there before.
+pub(crate) type Stored = (u64, bool);
+
+/// Each number of rows is another prepared statement on the caller's connection, so there are few.
+pub(super) fn shape(rows: usize) -> usize {
+    match rows {
+        0..=16 => rows,
+        _ => 1 << rows.min(256).ilog2(),
+    }
+}
+
+impl Store {
+    pub(crate) async fn insert(
+        &self,
+        conn: &mut MySqlConnection,
+        guard: Guard,
+        topic: &str,
+        drafts: &[Draft],
+        nonce: u64,
+    ) -> Result<Vec<Stored>, Error> {
+        let id_step = probe(conn, drafts.len()).await?;
+        let send = Insert { store: self, topic, nonce, id_step };
+        let keyed = drafts.iter().any(|draft| draft.content.dedup_key.is_some());
+        if guard == Guard::Caller || (drafts.len() <= 1 && !keyed) {
+            return send.all(conn, drafts).await.map_err(classify);
+        }
+        if !conn.is_in_transaction() {
+            return Err(Error::InvalidInput(
+                "a batch or a deduplication key needs a transaction that sqlx or the queue began"
+                    .into(),
+            ));
+        }
+        // Dropping sqlx's nested transaction is the one way to undo statements without awaiting.
+        // Dropping its `begin` midway would roll back the caller's too, so that future is leaked.
+        let mut begin = ManuallyDrop::new(Box::pin(conn.begin()));
+        let nested = begin.as_mut().await;
+        drop(ManuallyDrop::into_inner(begin));
+        let mut nested = nested.map_err(|error| Error::TransactionLost(Some(error)))?;
+        let result = async move {
+            let stored = send.all(&mut nested, drafts).await?;
+            within(DEADLINE, nested.commit()).await.map(|()| stored)
+        }
+        .await;
+        if result.is_err() {
+            // Runs the undo now. After a deadlock it fails, and the caller should not meet that.
+            let _ = within(DEADLINE, conn.ping()).await;
+        }
+        result.map_err(classify)
+    }
+}
+
+/// Checks that the transaction is alive. Returns the step between ids, if there will be several.
+async fn probe(conn: &mut MySqlConnection, rows: usize) -> Result<u64, Error> {
+    let result = within(DEADLINE, async {
+        match rows {
+            0 | 1 => execute(conn, PROBE).await.map(|_| 1),
+            _ => {
+                let sql = format!("{PROBE}; SELECT @@auto_increment_increment");
+                Ok(fetch_and_last(conn, sql).await?.1)
+            }
+        }
+    });
+    result.await.map_err(|error| match fault::number(&error) {
+        Some(fault::NO_SAVEPOINT) if conn.is_in_transaction() => Error::TransactionLost(None),
+        Some(fault::NO_SAVEPOINT) => Error::NotInTransaction,
+        _ => classify(error),
+    })
+}
+
+fn classify(error: sqlx::Error) -> Error {
+    // A lock timeout undoes only its statement, unless the server is set to do more.
+    let timeout = fault::number(&error) == Some(1205);
+    if (fault::is_conflict(&error) && !timeout) || fault::is_disconnect(&error) {
+        Error::TransactionLost(Some(error))
+    } else {
+        Error::Database(error)
+    }
+}
+
+struct Insert<'a> {
+    store: &'a Store,
+    topic: &'a str,
+    nonce: u64,
+    id_step: u64,
+}
+
+impl Insert<'_> {
+    async fn all(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> sqlx::Result<Vec<Stored>> {
+        let max_bytes = self.store.server.batch_bytes();
+        let mut stored = Vec::with_capacity(drafts.len());
+        for part in split(drafts, |draft| draft.content.bytes(), max_bytes, shape) {
+            let rows = part.len() as u64;
+            // InnoDB reserves the ids for a list of values in one step, whatever else runs.
+            let first = within(DEADLINE, self.messages(conn, &drafts[part])).await?;
+            stored.extend((0..rows).map(|row| (first + row * self.id_step, false)));
+        }
+
+        let keys = drafts.iter().enumerate();
+        let keys =
+            keys.filter_map(|(index, draft)| Some((draft.content.dedup_key.as_deref()?, index)));
+        let mut keys: Vec<(&[u8], usize)> = keys.collect();
+        // Sorted, so that two batches with the same keys cannot deadlock.
+        keys.sort_unstable();
+        for part in split(&keys, |_| 0, max_bytes, shape) {
+            within(DEADLINE, self.take_keys(conn, &keys[part], &mut stored)).await?;
+        }
+        Ok(stored)
+    }
+
+    /// Returns the first id.
+    async fn messages(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> sqlx::Result<u64> {
+        let bare = drafts.iter().all(|Draft { content, due }| {
+            let keys = content.dedup_key.is_some() || content.ordering_key.is_some();
+            *due == Due::Now && content.headers.is_none() && !keys
+        });
+        let mut query = QueryBuilder::<MySql>::new(match bare {
+            true => "INSERT INTO mq_message (topic, payload, token) ",
+            false => {
+                "INSERT INTO mq_message (topic, payload, token, dedup_key, ordering_key, headers, execute_at) "
+            }
+        });
+        query.push_values(drafts, |mut values, Draft { content, due }| {
+            values
+                .push_bind(self.topic.as_bytes())
+                .push_bind(&content.payload)
+                .push_bind(self.nonce);
+            if bare {
+                return;
+            }
+            let (at, delay) = match *due {
+                Due::Now => (None, 0),
+                Due::In(delay) => (None, Micros::span(delay)),
+                Due::At(at) => (Some(datetime(at)), 0),
+            };
+            values.push_bind(&content.dedup_key).push_bind(&content.ordering_key);
+            values.push_bind(&content.headers);
+            values.push("COALESCE(CAST(").push_bind_unseparated(at);
+            values.push_unseparated(format_args!(" AS DATETIME(6)), {NOW} + INTERVAL "));
+            values.push_bind_unseparated(delay).push_unseparated(" MICROSECOND)");
+        });
+        Ok(query.build().execute(conn).await?.last_insert_id())
+    }
+
+    /// Takes the keys for their messages, and deletes each message whose key was taken before.
+    async fn take_keys(
+        &self,
+        conn: &mut MySqlConnection,
+        keys: &[(&[u8], usize)],
+        stored: &mut [Stored],
+    ) -> sqlx::Result<()> {
+        let prefix = self.store.server.past_snapshot();
+        // IGNORE takes a shared lock on a duplicate, so mere duplicates do not wait for each other.
+        let mut insert = QueryBuilder::<MySql>::new(format!(
+            "{prefix}INSERT IGNORE INTO mq_dedup (topic, dedup_key, message_id) "
+        ));
+        insert.push_values(keys, |mut values, (key, index)| {
+            values.push_bind(self.topic.as_bytes()).push_bind(*key).push_bind(stored[*index].0);
+        });
+        if insert.build().execute(&mut *conn).await?.rows_affected() == keys.len() as u64 {
+            return Ok(());
+        }
+
+        // A locking read, because the caller's snapshot may be older than the first message.
+        let mut select = QueryBuilder::<MySql>::new(format!(
+            "{prefix}SELECT dedup_key, message_id FROM mq_dedup FORCE INDEX (PRIMARY) WHERE topic = "
+        ));
+        select.push_bind(self.topic.as_bytes()).push(" AND dedup_key IN (");
+        let mut listed = select.separated(",");
+        for (key, _) in keys {
+            listed.push_bind(*key);
+        }
+        select.push(") LOCK IN SHARE MODE");
+        let mut firsts: HashMap<Vec<u8>, u64> = HashMap::new();
+        for row in select.build().fetch_all(&mut *conn).await? {
+            firsts.insert(get(&row, 0)?, get(&row, 1)?);
+        }
+
+        let mut duplicates = Vec::new();
+        for (key, index) in keys {
+            let first = *firsts.get(*key).ok_or(sqlx::Error::RowNotFound)?;
+            if first != stored[*index].0 {
+                duplicates.push(stored[*index].0);
+                stored[*index] = (first, true);
+            }
+        }
+        // Deleted and not rolled back to a savepoint, which could leave locks that block others.
+        let sql = format!(
+            "DELETE m FROM JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$')) j
+            STRAIGHT_JOIN mq_message m FORCE INDEX (PRIMARY) ON m.id = j.id AND m.copy = 0",
+            list(duplicates)
+        );
+        execute(conn, sql).await.map(drop)
+    }
+}

@@ -1,0 +1,86 @@
+//! The lanes of the `by_lane` index. `init.sql` derives a row's lane from its other columns.
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use super::GroupId;
+use super::sql::literal;
+use crate::time::Micros;
+
+/// A claim leaves its rows in their lane. Any that run for longer than this are in the way, and
+/// whoever meets them moves them to [`Kind::Running`].
+pub(super) const LINGERING: &str =
+    "(status = 1 AND updated_at < UTC_TIMESTAMP(6) - INTERVAL 1 SECOND)";
+
+/// What a lane holds. The numbers up to 7 are also the values of the `stage` column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    /// Sent, and in no group yet. Sorted by due time.
+    New = 0,
+    /// Has an ordering key, and has not joined that key's line. Sorted by id.
+    Unsorted = 1,
+    /// Pending in a group. Sorted by due time.
+    Ready = 2,
+    /// Pending, and may be what kills its process.
+    Suspect = 3,
+    /// Behind the holder of its ordering key. Sorted by key and id.
+    Waiting = 4,
+    /// Claimed, and out of the scan's way.
+    Running = 5,
+    /// Dead, with its callback still to run.
+    Callback = 6,
+    /// Finished, with its ordering key still to pass on.
+    Handover = 7,
+    /// Sorted by the time it finished, as the closed are.
+    Done = 8,
+    Closed = 10,
+}
+
+impl Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", *self as u8)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Lane {
+    pub(crate) topic: Arc<str>,
+    pub(crate) group: GroupId,
+    pub(crate) kind: Kind,
+}
+
+impl Lane {
+    pub(crate) fn new(topic: &Arc<str>, group: GroupId, kind: Kind) -> Self {
+        let topic = topic.clone();
+        Self { topic, group, kind }
+    }
+
+    pub(super) fn number(&self) -> u64 {
+        u64::from(self.group.0) * 16 + self.kind as u64
+    }
+
+    /// `FROM` and `WHERE` for the entries at or after `from`.
+    pub(super) fn entries(&self, from: Position) -> String {
+        let (topic, lane) = (literal(&*self.topic), self.number());
+        let Position { at: Micros(at), id } = from;
+        format!(
+            "FROM mq_message FORCE INDEX (by_lane) WHERE topic = {topic} AND lane = {lane}
+            AND (lane_at > {at} OR (lane_at = {at} AND id >= {id}))"
+        )
+    }
+}
+
+/// A place in a lane. Only ever a hint, because transactions commit out of order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Position {
+    pub(crate) at: Micros,
+    pub(crate) id: u64,
+}
+
+impl Position {
+    pub(crate) const HEAD: Self = Self::at(Micros::EARLIEST);
+
+    pub(crate) const fn at(at: Micros) -> Self {
+        Self { at, id: 0 }
+    }
+}

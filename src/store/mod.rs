@@ -1,0 +1,77 @@
+//! Every SQL statement, and the connections that run them.
+//!
+//! Our own transactions are READ COMMITTED. They take rows with `SKIP LOCKED` and then write them
+//! by primary key, so they never wait for an application's transaction.
+
+mod claim;
+mod connections;
+mod fault;
+mod groups;
+mod insert;
+mod instances;
+mod lane;
+mod lease;
+mod order;
+mod purge;
+mod route;
+mod rows;
+mod scan;
+mod schema;
+mod server;
+mod settle;
+mod sql;
+
+use std::time::Duration;
+
+use sqlx::MySqlPool;
+
+pub(crate) use claim::{Claim, Claimant, Offer};
+pub(crate) use groups::GroupId;
+pub(crate) use insert::{Draft, Due, Guard};
+pub(crate) use instances::Stray;
+pub(crate) use lane::{Kind, Lane, Position};
+pub(crate) use lease::Lease;
+pub(crate) use route::Routed;
+pub(crate) use rows::{Content, Counts, Progress, Row, RowId, Window};
+pub use schema::migrate;
+pub(crate) use settle::{Change, Fence, Next, Rewrite, Settled};
+
+use crate::Error;
+use connections::Connections;
+use server::Server;
+
+/// Shared by claims, settles, the scan and upkeep. The heartbeat has one more to itself.
+const WORK_CONNECTIONS: usize = 5;
+
+#[derive(Debug)]
+pub(crate) struct Store {
+    pool: MySqlPool,
+    server: Server,
+    work: Connections,
+    heartbeat: Connections,
+}
+
+impl Store {
+    /// Refuses a server or schema on which a promise would not hold.
+    pub(crate) async fn open(pool: MySqlPool, stuck_timeout: Duration) -> Result<Self, Error> {
+        let server = schema::check(&pool).await?;
+        let work = Connections::new(&pool, &server, stuck_timeout, WORK_CONNECTIONS);
+        let heartbeat = work.sibling((stuck_timeout / 3).max(Duration::from_secs(1)));
+        Ok(Self { pool, server, work, heartbeat })
+    }
+
+    /// Goes up each time this instance loses the database.
+    pub(crate) fn outages(&self) -> u64 {
+        self.work.outages()
+    }
+
+    /// The largest payload that fits in one of the server's packets.
+    pub(crate) fn max_payload_bytes(&self) -> usize {
+        self.server.statement_bytes()
+    }
+
+    /// Closes the connections that are not in use. Later calls open new ones.
+    pub(crate) async fn disconnect(&self) {
+        tokio::join!(self.work.close_idle(), self.heartbeat.close_idle());
+    }
+}

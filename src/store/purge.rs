@@ -1,0 +1,168 @@
+//! Deleting done and closed messages that are past their retention.
+
+use std::collections::HashSet;
+
+use sqlx::MySqlConnection;
+
+use super::sql::{Hex, NOW_MICROS, execute, fetch, get, list, literal, text, with_json};
+use super::{GroupId, Kind, Lane, Position, RowId, Store, Window};
+use crate::limits::fitting;
+use crate::time::Micros;
+
+/// A lane with rows to delete.
+#[derive(Debug)]
+pub(crate) struct Expired {
+    lane: Lane,
+    from: Position,
+    cutoff: Micros,
+}
+
+struct Finished {
+    id: RowId,
+    at: Micros,
+    size: usize,
+    dedup_key: Option<Vec<u8>>,
+}
+
+impl Store {
+    pub(crate) async fn expired(&self) -> sqlx::Result<Vec<Expired>> {
+        // Messages that ended before they had a group stay as long as any group keeps its own.
+        let sql = format!(
+            "SELECT g.topic, g.id, k.kind, {NOW_MICROS} - CAST(g.retention_ms AS SIGNED) * 1000, (
+                SELECT lane_at FROM mq_message m FORCE INDEX (by_lane)
+                WHERE m.topic = g.topic AND m.lane = g.id * 16 + k.kind
+                ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
+            FROM (SELECT topic, id, retention_ms FROM mq_group
+                UNION ALL SELECT topic, 0, MAX(retention_ms) FROM mq_group GROUP BY topic) g
+            CROSS JOIN (SELECT {done} AS kind UNION ALL SELECT {closed}) k",
+            done = Kind::Done,
+            closed = Kind::Closed,
+        );
+        let mut expired = Vec::new();
+        for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
+            let cutoff = Micros(get(&row, 3)?);
+            let first = get::<Option<i64>>(&row, 4)?.map(Micros);
+            if let Some(first) = first.filter(|first| *first <= cutoff) {
+                let done = get::<u8>(&row, 2)? == Kind::Done as u8;
+                let kind = if done { Kind::Done } else { Kind::Closed };
+                let lane = Lane::new(&text(&row, 0)?.into(), GroupId(get(&row, 1)?), kind);
+                let from = Position::at(first);
+                expired.push(Expired { lane, from, cutoff });
+            }
+        }
+        Ok(expired)
+    }
+
+    /// Deletes one batch in a transaction of its own. Returns what is left of the lane.
+    pub(crate) async fn purge(
+        &self,
+        expired: Expired,
+        rows: usize,
+        bytes: usize,
+    ) -> sqlx::Result<Option<Expired>> {
+        let Expired { lane, from, cutoff } = &expired;
+        let window = Window { from: *from, rows, bytes };
+        let more = self.work.run(|conn| Box::pin(purge(conn, lane, window, *cutoff)));
+        Ok(more.await?.map(|from| Expired { from, ..expired }))
+    }
+}
+
+async fn purge(
+    conn: &mut MySqlConnection,
+    lane: &Lane,
+    window: Window,
+    cutoff: Micros,
+) -> sqlx::Result<Option<Position>> {
+    let sql = format!(
+        "BEGIN; SELECT id, copy, lane_at, size, dedup_key {entries} AND lane_at <= {cutoff}
+        ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED",
+        entries = lane.entries(window.from),
+        cutoff = cutoff.0,
+        limit = window.rows,
+    );
+    let mut rows = Vec::new();
+    for row in fetch(conn, sql).await? {
+        rows.push(Finished {
+            id: RowId::read(&row)?,
+            at: Micros(get(&row, 2)?),
+            size: get::<u32>(&row, 3)? as usize,
+            dedup_key: get(&row, 4)?,
+        });
+    }
+    // The binary log repeats every deleted payload.
+    let fit = fitting(rows.iter().map(|row| row.size), window.bytes);
+    let full = fit < rows.len() || fit == window.rows;
+    rows.truncate(fit);
+    let more = rows
+        .last()
+        .filter(|_| full)
+        .map(|last| Position { at: last.at, id: last.id.id.saturating_add(1) });
+
+    let keys = lock_keys(conn, &lane.topic, &mut rows).await?;
+    if !rows.is_empty() {
+        // This form looks up each row by its key on both servers. `id IN` can wait for a sender.
+        let sql = "DELETE m FROM JSON_TABLE(?, '$[*]' COLUMNS (
+                id BIGINT UNSIGNED PATH '$[0]', copy INT UNSIGNED PATH '$[1]')) j
+            STRAIGHT_JOIN mq_message m FORCE INDEX (PRIMARY) ON m.id = j.id AND m.copy = j.copy";
+        let ids: Vec<_> = rows.iter().map(|row| (row.id.id, row.id.copy)).collect();
+        with_json(conn, sql, ids).await?;
+    }
+    delete_unused_keys(conn, &lane.topic, keys).await?;
+    execute(conn, "COMMIT").await?;
+    Ok(more)
+}
+
+/// Locks the deduplication keys of these messages, and drops from the batch any whose key is
+/// locked: by a sender that met it as a duplicate, or by the purge of another group's copy.
+async fn lock_keys(
+    conn: &mut MySqlConnection,
+    topic: &str,
+    rows: &mut Vec<Finished>,
+) -> sqlx::Result<HashSet<(u64, Vec<u8>)>> {
+    let keys = list(rows.iter().flat_map(|row| &row.dedup_key).map(literal));
+    if keys.is_empty() {
+        return Ok(HashSet::new());
+    }
+    let sql = format!(
+        "SELECT message_id, dedup_key FROM mq_dedup FORCE INDEX (PRIMARY)
+        WHERE topic = {} AND dedup_key IN ({keys})",
+        literal(topic)
+    );
+    let locked = read_keys(conn, format!("{sql} FOR UPDATE SKIP LOCKED")).await?;
+    let all = read_keys(conn, sql).await?;
+    let busy: HashSet<u64> = all.difference(&locked).map(|(id, _)| *id).collect();
+    rows.retain(|row| !busy.contains(&row.id.id));
+    Ok(locked)
+}
+
+async fn read_keys(
+    conn: &mut MySqlConnection,
+    sql: String,
+) -> sqlx::Result<HashSet<(u64, Vec<u8>)>> {
+    let rows = fetch(conn, sql).await?;
+    rows.iter().map(|row| Ok((get(row, 0)?, get(row, 1)?))).collect()
+}
+
+/// A key goes with the last copy of its message.
+async fn delete_unused_keys(
+    conn: &mut MySqlConnection,
+    topic: &str,
+    keys: HashSet<(u64, Vec<u8>)>,
+) -> sqlx::Result<()> {
+    if keys.is_empty() {
+        return Ok(());
+    }
+    // A statement of its own, because inside the DELETE this read would take locks.
+    let ids = list(keys.iter().map(|(id, _)| id));
+    let sql = format!("SELECT id FROM mq_message FORCE INDEX (PRIMARY) WHERE id IN ({ids})");
+    let used = fetch(conn, sql).await?;
+    let used = used.iter().map(|row| get(row, 0)).collect::<sqlx::Result<HashSet<u64>>>()?;
+    let unused = keys.iter().filter(|(id, _)| !used.contains(id));
+    let sql = format!(
+        "DELETE d FROM JSON_TABLE('[{keys}]', '$[*]' COLUMNS (hex VARBINARY(512) PATH '$')) j
+        STRAIGHT_JOIN mq_dedup d FORCE INDEX (PRIMARY) ON d.topic = {topic} AND d.dedup_key = UNHEX(j.hex)",
+        keys = list(unused.map(|(_, key)| format!("\"{}\"", Hex(key)))),
+        topic = literal(topic),
+    );
+    execute(conn, sql).await.map(drop)
+}

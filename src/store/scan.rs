@@ -1,0 +1,67 @@
+//! Asking, in one statement, when each of many lanes next has work.
+
+use std::time::{Duration, Instant};
+
+use sqlx::mysql::MySqlRow;
+
+use super::lane::LINGERING;
+use super::sql::{NOW_MICROS, fetch, get, join, with_json};
+use super::{Lane, Position, Store};
+use crate::time::Micros;
+
+/// The first entry of each lane, in the order asked, and the database's time.
+#[derive(Debug)]
+pub(crate) struct Firsts {
+    pub(crate) now: Micros,
+    pub(crate) took: Duration,
+    pub(crate) firsts: Vec<Option<Micros>>,
+}
+
+impl Store {
+    /// Misses nothing, but walks over dead index entries that InnoDB has not purged yet.
+    pub(crate) async fn scan_heads(&self, lanes: &[&Lane]) -> sqlx::Result<Firsts> {
+        // Ordering by the whole prefix of the index keeps the subquery from sorting.
+        let sql = format!(
+            "SELECT j.n - 1, {NOW_MICROS}, (
+                SELECT lane_at FROM mq_message m FORCE INDEX (by_lane)
+                WHERE m.topic = j.topic AND m.lane = j.lane AND (status <> 1 OR {LINGERING})
+                ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
+            FROM JSON_TABLE(?, '$[*]' COLUMNS (
+                n FOR ORDINALITY, topic VARBINARY(129) PATH '$[0]', lane INT UNSIGNED PATH '$[1]')) j"
+        );
+        let asked: Vec<_> = lanes.iter().map(|lane| (&*lane.topic, lane.number())).collect();
+        let count = lanes.len();
+        self.work.run(|conn| Box::pin(read(count, with_json(conn, sql, asked)))).await
+    }
+
+    /// Cheap however many dead entries there are, but blind to what lies before each floor.
+    pub(crate) async fn scan_from(&self, lanes: &[(&Lane, Micros)]) -> sqlx::Result<Firsts> {
+        let probes = lanes.iter().enumerate().map(|(index, (lane, floor))| {
+            format!(
+                "SELECT {index}, {NOW_MICROS}, (SELECT lane_at {entries}
+                AND (status <> 1 OR {LINGERING}) ORDER BY lane_at, id LIMIT 1)",
+                entries = lane.entries(Position::at(*floor)),
+            )
+        });
+        let sql = join(probes, " UNION ALL ");
+        let count = lanes.len();
+        self.work.run(|conn| Box::pin(read(count, fetch(conn, sql)))).await
+    }
+}
+
+async fn read(
+    count: usize,
+    statement: impl Future<Output = sqlx::Result<Vec<MySqlRow>>>,
+) -> sqlx::Result<Firsts> {
+    let began = Instant::now();
+    let rows = statement.await?;
+    let mut found =
+        Firsts { took: began.elapsed(), now: Micros::default(), firsts: vec![None; count] };
+    for row in &rows {
+        found.now = Micros(get(row, 1)?);
+        if let Some(first) = found.firsts.get_mut(get::<u64>(row, 0)? as usize) {
+            *first = get::<Option<i64>>(row, 2)?.map(Micros);
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,136 @@
+//! Creating the tables, and checking that they are ours.
+
+use std::time::Duration;
+
+use sqlx::{Connection, MySqlConnection, MySqlPool};
+
+use super::connections::connect;
+use super::fault::{self, within};
+use super::server::Server;
+use super::sql::{execute, fetch, get, text};
+use crate::Error;
+
+const INIT_SQL: &str = include_str!("../../init.sql");
+const VERSION: u64 = 1;
+const DEADLINE: Duration = Duration::from_secs(60);
+const ATTEMPTS: u32 = 5;
+
+/// Creates the queue's tables in the pool's database, by applying `init.sql`.
+///
+/// Call it at every start. It is safe from many instances at once and after a crash, and it does
+/// not touch sqlx's migration table. When the schema is current it needs only the SELECT privilege.
+pub async fn migrate(pool: &MySqlPool) -> Result<(), Error> {
+    let mut attempt = 1;
+    loop {
+        match inspect(pool, true).await {
+            // Instances that start together can meet in the server's data dictionary.
+            Err(Error::Database(error)) if fault::is_conflict(&error) && attempt < ATTEMPTS => {
+                attempt += 1;
+            }
+            result => return result.map(drop),
+        }
+    }
+}
+
+pub(super) async fn check(pool: &MySqlPool) -> Result<Server, Error> {
+    inspect(pool, false).await
+}
+
+async fn inspect(pool: &MySqlPool, create: bool) -> Result<Server, Error> {
+    within(DEADLINE, async {
+        let mut conn = connect(pool).await?;
+        let result = inspect_on(&mut conn, create).await;
+        let _ = conn.close().await;
+        Ok(result)
+    })
+    .await?
+}
+
+async fn inspect_on(conn: &mut MySqlConnection, create: bool) -> Result<Server, Error> {
+    let server = Server::inspect(conn).await?;
+    let missing = match find_missing(conn).await? {
+        // Creating one table of a finished schema would hide that its rows are lost.
+        Some(Missing::Schema) if create => {
+            execute(conn, format!("SET autocommit = 1; {INIT_SQL}")).await?;
+            find_missing(conn).await?
+        }
+        missing => missing,
+    };
+    match missing {
+        None => Ok(server),
+        Some(Missing::Schema) => refuse(
+            "the queue's tables are missing: call `reliable_mq::migrate`, or apply init.sql".into(),
+        ),
+        Some(Missing::Table(table)) => refuse(format!(
+            "table {table} is missing: grant this account SELECT, INSERT, UPDATE and DELETE on it, \
+            restore it, or apply init.sql to make it anew"
+        )),
+    }
+}
+
+enum Missing {
+    Schema,
+    Table(&'static str),
+}
+
+async fn find_missing(conn: &mut MySqlConnection) -> Result<Option<Missing>, Error> {
+    // The version is written last, so once it is seen, a listing made afterwards is complete.
+    let version = match fetch(conn, "SELECT MAX(version) FROM mq_schema").await {
+        Ok(rows) => rows.first().map_or(Ok(None), |row| get::<Option<u64>>(row, 0)),
+        Err(error) => match fault::number(&error) {
+            Some(1046) => {
+                return refuse("the connection names no database: add one to its URL".into());
+            }
+            // No such table, or no such column in someone else's.
+            Some(1146 | 1054) => Ok(None),
+            _ => return Err(error.into()),
+        },
+    };
+    let present = list_tables(conn).await?;
+    match version? {
+        None => Ok(Some(Missing::Schema)),
+        Some(VERSION) => {
+            Ok(tables().find(|table| !present.iter().any(|name| name == table)).map(Missing::Table))
+        }
+        Some(other) => refuse(format!(
+            "the schema has version {other}, but this release of reliable-mq knows version \
+            {VERSION}: run the release that made it, or a later one"
+        )),
+    }
+}
+
+async fn list_tables(conn: &mut MySqlConnection) -> Result<Vec<String>, Error> {
+    let sql =
+        "SELECT table_name, table_comment, COALESCE(engine, '') FROM information_schema.tables
+        WHERE table_schema = DATABASE()";
+    let mut present = Vec::new();
+    for row in fetch(conn, sql).await? {
+        let (name, comment, engine) = (text(&row, 0)?, text(&row, 1)?, text(&row, 2)?);
+        if !tables().any(|table| table == name) {
+            continue;
+        }
+        if comment != "reliable-mq" {
+            return refuse(format!(
+                "table {name} was not made by reliable-mq: rename it, or use another database"
+            ));
+        }
+        if engine != "InnoDB" {
+            return refuse(format!(
+                "table {name} uses the {engine} engine: alter it to ENGINE = InnoDB"
+            ));
+        }
+        present.push(name);
+    }
+    Ok(present)
+}
+
+fn tables() -> impl Iterator<Item = &'static str> {
+    INIT_SQL
+        .lines()
+        .filter_map(|line| line.strip_prefix("CREATE TABLE IF NOT EXISTS "))
+        .filter_map(|rest| rest.split(' ').next())
+}
+
+fn refuse<T>(reason: String) -> Result<T, Error> {
+    Err(Error::Unsupported(reason))
+}

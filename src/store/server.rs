@@ -1,0 +1,134 @@
+//! Which servers and settings keep the promises.
+
+use std::collections::HashMap;
+
+use sqlx::MySqlConnection;
+
+use super::sql::{fetch, text};
+use crate::Error;
+
+const LEAST_PACKET_BYTES: usize = 1 << 20;
+/// Room in a packet for the headers, keys and framing beside a payload.
+const PACKET_MARGIN_BYTES: usize = 64 << 10;
+
+#[derive(Debug)]
+pub(super) struct Server {
+    packet_bytes: usize,
+    has_snapshot_isolation: bool,
+}
+
+impl Server {
+    pub(super) async fn inspect(conn: &mut MySqlConnection) -> Result<Self, Error> {
+        let sql = "SHOW VARIABLES WHERE Variable_name IN ('version', 'log_bin', 'binlog_format',
+            'max_allowed_packet', 'innodb_snapshot_isolation')";
+        let mut variables = HashMap::new();
+        for row in fetch(conn, sql).await? {
+            variables.insert(text(&row, 0)?, text(&row, 1)?);
+        }
+        Self::judge(&variables).map_err(Error::Unsupported)
+    }
+
+    fn judge(variables: &HashMap<String, String>) -> Result<Self, String> {
+        let get = |name: &str| variables.get(name).map_or("", String::as_str);
+        check_version(get("version"))?;
+        if get("log_bin") == "ON" && get("binlog_format") == "STATEMENT" {
+            return Err("binlog_format is STATEMENT, which forbids the READ COMMITTED writes \
+                that keep consumers from blocking senders: set binlog_format = ROW"
+                .into());
+        }
+        let packet_bytes = get("max_allowed_packet").parse().unwrap_or(0);
+        if packet_bytes < LEAST_PACKET_BYTES {
+            return Err(format!(
+                "max_allowed_packet is {packet_bytes}: raise it to at least {LEAST_PACKET_BYTES}"
+            ));
+        }
+        Ok(Self {
+            packet_bytes,
+            has_snapshot_isolation: variables.contains_key("innodb_snapshot_isolation"),
+        })
+    }
+
+    /// The most data that one statement may carry.
+    pub(super) fn statement_bytes(&self) -> usize {
+        self.packet_bytes - PACKET_MARGIN_BYTES
+    }
+
+    /// What to split batches by. Larger statements are no faster.
+    pub(super) fn batch_bytes(&self) -> usize {
+        self.statement_bytes().min(1 << 20)
+    }
+
+    /// Prefixes a statement in the caller's transaction that must see rows newer than its snapshot.
+    /// MariaDB would otherwise roll the transaction back.
+    pub(super) fn past_snapshot(&self) -> &'static str {
+        if self.has_snapshot_isolation {
+            "SET STATEMENT innodb_snapshot_isolation = OFF FOR "
+        } else {
+            ""
+        }
+    }
+
+    /// Makes our own sessions the same on every server.
+    pub(super) fn session_sql(&self, timeout_seconds: u64) -> String {
+        let snapshot =
+            if self.has_snapshot_isolation { ", innodb_snapshot_isolation = OFF" } else { "" };
+        format!(
+            "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
+            SET SESSION autocommit = 1, completion_type = 0, sql_mode = 'STRICT_ALL_TABLES',
+                sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = {unlimited},
+                innodb_lock_wait_timeout = 1, lock_wait_timeout = 3, wait_timeout = {timeout_seconds},
+                net_read_timeout = {timeout_seconds}, net_write_timeout = {timeout_seconds}{snapshot}",
+            unlimited = u64::MAX,
+        )
+    }
+}
+
+fn check_version(version: &str) -> Result<(), String> {
+    let numbers: Vec<u32> = version
+        .split(|c: char| !c.is_ascii_digit())
+        .take(3)
+        .filter_map(|number| number.parse().ok())
+        .collect();
+    let least: &[u32] = if version.contains("MariaDB") { &[10, 6] } else { &[8, 0, 17] };
+    let lacks = if version.contains("TiDB") {
+        "accepts SKIP LOCKED without locking"
+    } else if numbers.as_slice() < least {
+        "lacks SKIP LOCKED, JSON_TABLE or CHECK constraints"
+    } else {
+        return Ok(());
+    };
+    Err(format!(
+        "the server ({version}) {lacks}: use MySQL 8.0.17 or later, or MariaDB 10.6 or later"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn old_and_lookalike_servers_are_refused() {
+        for version in ["8.0.17", "8.4.2-log", "9.6.0", "10.6.0-MariaDB", "11.8.2-MariaDB-1"] {
+            assert_eq!(check_version(version), Ok(()));
+        }
+        for version in ["5.7.44-log", "8.0.16", "10.5.27-MariaDB", "8.0.30-TiDB-v8.5.0", ""] {
+            assert!(check_version(version).is_err(), "{version}");
+        }
+    }
+
+    #[test]
+    fn settings_that_break_a_promise_are_refused_with_the_cure() {
+        let judge = |log_bin: &str, packet: &str| {
+            let variables = [
+                ("version", "8.4.2"),
+                ("binlog_format", "STATEMENT"),
+                ("log_bin", log_bin),
+                ("max_allowed_packet", packet),
+            ];
+            Server::judge(&variables.map(|(k, v)| (k.into(), v.into())).into())
+        };
+        assert!(judge("OFF", "1048576").is_ok());
+        assert!(judge("ON", "1048576").unwrap_err().contains("= ROW"));
+        assert!(judge("OFF", "65536").unwrap_err().contains("at least 1048576"));
+    }
+}

@@ -1,0 +1,171 @@
+//! Ending claims. Every write here is fenced by the claim's token.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use sqlx::MySqlConnection;
+use sqlx::mysql::MySqlRow;
+
+use super::rows::{self, BY_ID, matching};
+use super::sql::{NOW, NOW_MICROS, execute, fetch_and_last, get, with_json};
+use super::{Counts, Kind, RowId, Store};
+use crate::limits::split;
+use crate::time::Micros;
+
+/// How many failures each message keeps.
+const KEPT_FAILURES: usize = 5;
+/// A handler or a dead-letter callback has the row.
+pub(super) const CLAIMED: &str = "(status = 1 OR (status = 3 AND stage = 5))";
+pub(super) const MARK_DONE: &str = "status = 2, updated_at = UTC_TIMESTAMP(6)";
+
+/// The right to write one row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Fence {
+    pub(crate) row: RowId,
+    pub(crate) token: u64,
+}
+
+impl Fence {
+    /// From the first three columns.
+    pub(super) fn read(row: &MySqlRow) -> sqlx::Result<Self> {
+        Ok(Self { row: RowId::read(row)?, token: get(row, 2)? })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Change {
+    Done,
+    Rewrite(Rewrite),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Rewrite {
+    pub(crate) next: Next,
+    pub(crate) counts: Counts,
+    /// `None` keeps the due time, and with it the message's place.
+    pub(crate) delay: Option<Duration>,
+    pub(crate) failure: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    Pending,
+    Suspect,
+    Dead,
+    /// Dead, and giving up its ordering key.
+    DeadMovingOn,
+}
+
+#[derive(Debug)]
+pub(crate) struct Settled {
+    pub(crate) now: Micros,
+    pub(crate) written: HashSet<Fence>,
+    /// Still claimed, but locked by someone else. Any other claim was lost.
+    pub(crate) locked: HashSet<Fence>,
+}
+
+impl Store {
+    pub(crate) async fn settle(&self, changes: &[(Fence, Change)]) -> sqlx::Result<Settled> {
+        let max_bytes = self.server.batch_bytes();
+        self.work.run(|conn| Box::pin(settle(conn, changes, max_bytes))).await
+    }
+
+    /// Those of the claims that someone has taken away.
+    pub(crate) async fn lost_claims(&self, claims: &[Fence]) -> sqlx::Result<HashSet<Fence>> {
+        let mut lost = HashSet::new();
+        for claims in claims.chunks(2000) {
+            let ids: Vec<RowId> = claims.iter().map(|claim| claim.row).collect();
+            let found = self.work.run(|conn| Box::pin(rows::read(conn, "token", ids, "")));
+            let current = fences(&found.await?)?;
+            let present: HashSet<RowId> = current.iter().map(|fence| fence.row).collect();
+            // A row that is gone was purged after its handler committed.
+            let taken = |claim: &&Fence| present.contains(&claim.row) && !current.contains(claim);
+            lost.extend(claims.iter().filter(taken));
+        }
+        Ok(lost)
+    }
+}
+
+fn fences(rows: &[MySqlRow]) -> sqlx::Result<HashSet<Fence>> {
+    rows.iter().map(Fence::read).collect()
+}
+
+async fn settle(
+    conn: &mut MySqlConnection,
+    changes: &[(Fence, Change)],
+    max_bytes: usize,
+) -> sqlx::Result<Settled> {
+    let all = matching(changes.iter().map(|(fence, _)| fence.row)).unwrap_or("FALSE".into());
+    let sql = format!(
+        "BEGIN; SELECT id, copy, token FROM {BY_ID} WHERE {all} AND {CLAIMED} FOR UPDATE SKIP LOCKED;
+        SELECT {NOW_MICROS}"
+    );
+    let (found, now) = fetch_and_last(conn, sql).await?;
+    let written = fences(&found)?;
+
+    let (mut done, mut rewrites, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
+    for (fence, change) in changes {
+        match change {
+            _ if !written.contains(fence) => skipped.push(fence.row),
+            Change::Done => done.push(fence.row),
+            Change::Rewrite(rewrite) => rewrites.push((fence.row, rewrite)),
+        }
+    }
+    let mut locked = fences(&rows::read(conn, "token", skipped, &format!("AND {CLAIMED}")).await?)?;
+    locked.retain(|fence| !written.contains(fence));
+
+    // JSON can take six bytes for one.
+    let size = |(_, rewrite): &(RowId, &Rewrite)| {
+        128 + 6 * rewrite.failure.as_ref().map_or(0, String::len)
+    };
+    for part in split(&rewrites, size, max_bytes, |count| count) {
+        rewrite(conn, &rewrites[part]).await?;
+    }
+    let finish = match matching(done) {
+        Some(done) => format!("UPDATE {BY_ID} SET {MARK_DONE} WHERE {done}; COMMIT"),
+        None => "COMMIT".to_owned(),
+    };
+    execute(conn, finish).await?;
+    Ok(Settled { now: Micros(now), written, locked })
+}
+
+async fn rewrite(conn: &mut MySqlConnection, rewrites: &[(RowId, &Rewrite)]) -> sqlx::Result<()> {
+    let sql = format!(
+        "UPDATE JSON_TABLE(?, '$[*]' COLUMNS (
+            id BIGINT UNSIGNED PATH '$[0]', copy INT UNSIGNED PATH '$[1]', status INT PATH '$[2]',
+            stage INT PATH '$[3]', retries INT UNSIGNED PATH '$[4]', crashes INT PATH '$[5]',
+            callbacks INT PATH '$[6]', delay_us BIGINT PATH '$[7]', failed INT PATH '$[8]',
+            error VARCHAR(2100) CHARACTER SET utf8mb4 PATH '$[9]')) j
+        STRAIGHT_JOIN mq_message m FORCE INDEX (PRIMARY) ON m.id = j.id AND m.copy = j.copy
+        SET m.status = j.status, m.stage = j.stage, m.retry_count = j.retries, m.token = 0,
+            m.crash_count = j.crashes, m.callbacks_left = j.callbacks, m.updated_at = {NOW},
+            m.execute_at = IF(j.delay_us < 0, m.execute_at, {NOW} + INTERVAL j.delay_us MICROSECOND),
+            m.failures = IF(j.failed, JSON_REMOVE(JSON_ARRAY_INSERT(
+                IF(JSON_VALID(m.failures), m.failures, '[]'), '$[0]',
+                JSON_OBJECT('at', DATE_FORMAT({NOW}, '%Y-%m-%dT%H:%i:%s.%fZ'), 'error', j.error)
+            ), '$[{KEPT_FAILURES}]'), m.failures)"
+    );
+    let values = rewrites.iter().map(|(row, rewrite)| {
+        let (status, stage) = match rewrite.next {
+            Next::Pending => (0, Kind::Ready),
+            Next::Suspect => (0, Kind::Suspect),
+            Next::Dead => (3, Kind::Ready),
+            Next::DeadMovingOn => (3, Kind::Handover),
+        };
+        let counts = rewrite.counts;
+        (
+            row.id,
+            row.copy,
+            status,
+            stage as u8,
+            counts.retries,
+            counts.crashes,
+            counts.callbacks_left,
+            rewrite.delay.map_or(-1, Micros::span),
+            u8::from(rewrite.failure.is_some()),
+            rewrite.failure.as_deref().unwrap_or_default(),
+        )
+    });
+    let values: Vec<_> = values.collect();
+    with_json(conn, sql, values).await.map(drop)
+}

@@ -1,0 +1,38 @@
+//! Deleting done and closed messages past their retention, in small batches.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use crate::pulse::Pulse;
+use crate::store::Store;
+
+const BATCH_ROWS: usize = 1000;
+const BATCH_BYTES: usize = 8 << 20;
+/// So that a process that lives for less than the interval still does its part.
+const FIRST_AFTER: Duration = Duration::from_secs(1);
+
+pub(super) async fn run(store: Arc<Store>, interval: Duration) {
+    let pulse = Pulse::new("purge");
+    let mut swept_to = None;
+    sleep(FIRST_AFTER.min(interval)).await;
+    loop {
+        pulse.check(purge(&store).await).await;
+        pulse.check(store.forget_instances().await).await;
+        if let Some(next) = pulse.check(store.sweep_keys(swept_to.as_ref()).await).await {
+            swept_to = next;
+        }
+        sleep(interval).await;
+    }
+}
+
+/// Takes the groups in turn, so that a huge one does not keep the others waiting.
+async fn purge(store: &Store) -> sqlx::Result<()> {
+    let mut lanes = VecDeque::from(store.expired().await?);
+    while let Some(lane) = lanes.pop_front() {
+        lanes.extend(store.purge(lane, BATCH_ROWS, BATCH_BYTES).await?);
+    }
+    Ok(())
+}

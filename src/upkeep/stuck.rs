@@ -1,0 +1,81 @@
+//! The stuck-message reset, and noticing that it was done to us.
+
+use std::sync::Arc;
+
+use tokio::time::sleep;
+
+use super::heartbeat::Contact;
+use crate::consume::{Hold, Instance, Subscriptions};
+use crate::limits::fitting;
+use crate::pulse::{Pulse, Throttle};
+use crate::store::{Fence, GroupId};
+
+const BATCH_ROWS: usize = 1000;
+const BATCH_BYTES: usize = 8 << 20;
+
+pub(super) async fn run(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>) {
+    let instance = &subscriptions.instance;
+    let (pulse, log) = (Pulse::new("stuck-message reset"), Throttle::default());
+    let interval = instance.config.heartbeat().min(std::time::Duration::from_secs(1));
+    let mut next_check = tokio::time::Instant::now();
+    loop {
+        sleep(interval).await;
+        if next_check <= tokio::time::Instant::now() {
+            next_check = tokio::time::Instant::now() + instance.config.heartbeat();
+            pulse.check(cancel_lost(instance).await).await;
+        }
+        loop {
+            let others = contact.is_unbroken(instance.config.stuck_timeout);
+            let Some(reset) = pulse.check(reset_once(&subscriptions, others).await).await else {
+                break;
+            };
+            if reset.messages > 0
+                && let Some(repeats) = log.admit()
+            {
+                tracing::warn!(
+                    reset.messages,
+                    repeats,
+                    "took back messages that nobody was working on"
+                );
+            }
+            if !reset.more {
+                break;
+            }
+        }
+    }
+}
+
+struct Reset {
+    messages: usize,
+    more: bool,
+}
+
+/// Resets one batch: our own claims whose reply was lost and, if `others`, those of dead instances.
+async fn reset_once(subscriptions: &Subscriptions, others: bool) -> sqlx::Result<Reset> {
+    let instance = &subscriptions.instance;
+    let by_group = subscriptions.by_group();
+    let groups: Vec<GroupId> = by_group.keys().copied().collect();
+    let held: Vec<u64> = instance.tokens.iter().map(|token| *token).collect();
+    let mut strays = instance.store.strays(&groups, instance.id, &held, others, BATCH_ROWS).await?;
+    let found = strays.len();
+    // A claim may have been made since the list of tokens was taken.
+    strays.retain(|stray| !instance.tokens.contains(&stray.fence.token));
+    let fit = fitting(strays.iter().map(|stray| stray.bytes), BATCH_BYTES);
+
+    let verdicts = strays[..fit].iter().filter_map(|stray| {
+        Some(Hold::recover(by_group.get(&stray.group)?, stray, stray.owner != instance.id))
+    });
+    let messages = instance.write(verdicts.collect()).await?;
+    Ok(Reset { messages, more: messages > 0 && (found == BATCH_ROWS || fit < strays.len()) })
+}
+
+/// Cancels handlers whose messages another instance has taken.
+async fn cancel_lost(instance: &Instance) -> sqlx::Result<()> {
+    let claims: Vec<Fence> = instance.long_runs.iter().map(|run| *run.key()).collect();
+    for fence in instance.store.lost_claims(&claims).await? {
+        if let Some(run) = instance.long_runs.get(&fence) {
+            run.cancel();
+        }
+    }
+    Ok(())
+}

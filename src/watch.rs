@@ -1,0 +1,237 @@
+//! What this instance knows about one lane: when it next has work, and from where.
+//!
+//! The scan, commits and settles write here, and the loop that serves the lane waits here. All of it
+//! is hints: the database decides what is due, and the scan repairs whatever is missed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+
+use crate::store::{Lane, Position, Progress};
+use crate::time::Micros;
+
+/// The pace of the scan for a lane with traffic.
+const FAST: Duration = Duration::from_millis(5);
+/// After traffic the pace stays fast this long, and then eases.
+const STAYS_FAST: Duration = Duration::from_millis(250);
+/// How far back a scan from the floor looks for transactions that committed late.
+const SLACK: Duration = Duration::from_millis(50);
+
+#[derive(Debug)]
+pub(crate) struct Watch {
+    pub(crate) lane: Lane,
+    /// The pace of the scan when the lane is quiet.
+    idle: Duration,
+    state: Mutex<State>,
+    changed: Notify,
+    scan: Arc<Notify>,
+}
+
+#[derive(Debug)]
+struct State {
+    next: Option<(Position, Instant)>,
+    /// Nothing is known to be pending before this.
+    floor: Micros,
+    /// Odd while a pass over the lane runs.
+    turn: u64,
+    /// Where the latest pass began.
+    began: Position,
+    traffic: Option<Instant>,
+    scanned: Instant,
+    /// The head is not scanned again before this, if it was slow.
+    rest_head_until: Instant,
+}
+
+/// A lane's part in one scan.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Probe {
+    /// `None` asks from the head.
+    pub(crate) floor: Option<Micros>,
+    turn: u64,
+}
+
+impl State {
+    fn is_due(&self, now: Instant) -> bool {
+        self.next.is_some_and(|(_, due)| due <= now)
+    }
+
+    fn is_busy(&self, now: Instant) -> bool {
+        self.is_due(now) || self.turn % 2 == 1
+    }
+
+    fn pace(&self, idle: Duration, now: Instant) -> Duration {
+        match self.traffic {
+            Some(traffic) => ((now - traffic).saturating_sub(STAYS_FAST) / 8).max(FAST).min(idle),
+            None => idle,
+        }
+    }
+}
+
+impl Watch {
+    /// `scan` wakes the instance's scan.
+    pub(crate) fn new(lane: Lane, idle: Duration, scan: Arc<Notify>) -> Self {
+        let now = Instant::now();
+        let state = State {
+            next: None,
+            floor: Micros::EARLIEST,
+            turn: 0,
+            began: Position::HEAD,
+            traffic: None,
+            scanned: now.checked_sub(idle).unwrap_or(now),
+            rest_head_until: now,
+        };
+        Self { lane, idle, state: Mutex::new(state), changed: Notify::new(), scan }
+    }
+
+    /// Notes that a row at `at` falls due, where the database's clock now reads `now`.
+    pub(crate) fn expect(&self, at: Micros, now: Micros) {
+        let wait = at.since(now).min(Duration::from_secs(86_400));
+        self.merge(Position::at(at), Instant::now() + wait);
+    }
+
+    /// Asks for a pass over the lane, in case it has work.
+    pub(crate) fn look(&self) {
+        let floor = self.state.lock().floor;
+        self.merge(Position::at(floor), Instant::now());
+    }
+
+    /// Notes that a row has just arrived. The scan finds it if it lies before the floor.
+    pub(crate) fn nudge(&self) {
+        self.look();
+        self.hurry();
+    }
+
+    /// Puts the scan into its fast pace.
+    pub(crate) fn hurry(&self) {
+        let now = Instant::now();
+        let mut state = self.state.lock();
+        let was_slow = state.pace(self.idle, now) > FAST;
+        state.traffic = Some(now);
+        if was_slow {
+            self.scan.notify_one();
+        }
+    }
+
+    fn merge(&self, from: Position, due: Instant) {
+        let next = &mut self.state.lock().next;
+        let merged = next.map_or((from, due), |next| (next.0.min(from), next.1.min(due)));
+        if next.replace(merged).is_none_or(|(_, before)| due < before) {
+            self.changed.notify_waiters();
+        }
+    }
+
+    /// Where the lane's due work begins, if it has any.
+    pub(crate) fn due_from(&self) -> Option<Position> {
+        let state = self.state.lock();
+        state.next.filter(|_| state.is_due(Instant::now())).map(|(from, _)| from)
+    }
+
+    /// Waits until the lane has due work. This is the timer of delays and retries.
+    pub(crate) async fn due(&self) {
+        loop {
+            let changed = self.changed.notified();
+            let next = self.state.lock().next;
+            match next {
+                Some((_, due)) if due <= Instant::now() => return,
+                Some((_, due)) => {
+                    tokio::select! { () = sleep_until(due) => {}, () = changed => {} }
+                }
+                None => changed.await,
+            }
+        }
+    }
+
+    /// Begins a pass over the lane, if it has due work and no other pass runs.
+    pub(crate) fn take(&self) -> Option<Pass<'_>> {
+        let mut state = self.state.lock();
+        let now = Instant::now();
+        let (from, _) = state.next.take_if(|(_, due)| *due <= now)?;
+        if state.turn % 2 == 1 {
+            // The scan finds this work again if that pass misses it.
+            return None;
+        }
+        state.turn += 1;
+        state.began = from;
+        Some(Pass { watch: self, from, resume: Some(from) })
+    }
+
+    /// The lane's pace, which is also the longest that the scan may now sleep.
+    pub(crate) fn pace(&self, now: Instant) -> Duration {
+        self.state.lock().pace(self.idle, now)
+    }
+
+    /// Joins a scan that comes round every `tick`, if it is this lane's turn.
+    pub(crate) fn probe(&self, now: Instant, tick: Duration) -> Option<Probe> {
+        let mut state = self.state.lock();
+        let from_head = now >= state.rest_head_until;
+        let busy = state.is_busy(now);
+        // A busy lane is asked only for late commits behind its position.
+        let pace = if busy { self.idle } else { state.pace(self.idle, now) };
+        if now - state.scanned + tick / 2 < pace || (busy && !from_head) {
+            return None;
+        }
+        state.scanned = now;
+        Some(Probe { floor: (!from_head).then_some(state.floor), turn: state.turn })
+    }
+
+    /// Takes a scan's answer. `rest` is how long the head should be left alone.
+    pub(crate) fn scanned(&self, probe: Probe, first: Option<Micros>, now: Micros, rest: Duration) {
+        let mut state = self.state.lock();
+        if probe.floor.is_none() {
+            state.rest_head_until = Instant::now() + rest;
+        }
+        let overlapped = state.turn != probe.turn || probe.turn % 2 == 1;
+        if !overlapped {
+            state.floor = first.unwrap_or(now).min(now.minus(SLACK));
+        }
+        // A pass that ran beside the scan has most likely taken what it saw.
+        let covered = |at: Micros| overlapped && (state.began.at..=now).contains(&at);
+        let first = first.filter(|at| !covered(*at));
+        drop(state);
+        if let Some(at) = first {
+            self.expect(at, now);
+        }
+    }
+}
+
+/// One pass over a lane. If it is dropped unfinished, the lane is due again from the same place.
+#[derive(Debug)]
+pub(crate) struct Pass<'a> {
+    watch: &'a Watch,
+    pub(crate) from: Position,
+    resume: Option<Position>,
+}
+
+impl Pass<'_> {
+    pub(crate) fn finish(mut self, progress: &Progress) {
+        self.resume = progress.more;
+        let caught_up = progress.now.minus(SLACK);
+        self.watch.state.lock().floor = progress.more.map_or(caught_up, |more| more.at);
+        if progress.rows > 0 {
+            self.watch.hurry();
+        }
+    }
+
+    /// Leaves the work for the scan to report again.
+    pub(crate) fn pass_over(mut self) {
+        self.resume = None;
+    }
+
+    /// The same, for work that can be done in a moment.
+    pub(crate) fn put_off(self) {
+        self.watch.hurry();
+        self.pass_over();
+    }
+}
+
+impl Drop for Pass<'_> {
+    fn drop(&mut self) {
+        self.watch.state.lock().turn += 1;
+        if let Some(from) = self.resume {
+            self.watch.merge(from, Instant::now());
+        }
+    }
+}
