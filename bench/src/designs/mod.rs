@@ -1,0 +1,79 @@
+//! The ways to build a queue that the shared workloads compare.
+
+mod bare;
+mod baseline;
+mod library;
+mod per_row;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+pub use self::library::{Keys, Library, ORDERING_KEYS, Sender, TOPIC};
+use crate::database::Database;
+use crate::order::Order;
+
+pub const CONCURRENCY: usize = 32;
+pub const PRODUCERS: usize = 16;
+pub const TOPIC_NAME: &str = "order.created";
+
+pub type Handler = Arc<dyn Fn(&Order) + Send + Sync>;
+
+#[async_trait]
+pub trait Design: Send + Sync {
+    /// Its table of messages, with the columns `status`, `execute_at` and `updated_at`.
+    fn table(&self) -> &'static str;
+
+    /// Commits a business row and its message together, and says when the commit returned.
+    async fn place(&self, order: Order) -> Result<Instant>;
+
+    /// Sends the orders in one transaction.
+    async fn send_bulk(&self, orders: &[Order]) -> Result<()>;
+
+    /// Stores part of a backlog, by the quickest means.
+    async fn fill(&self, orders: &[Order]) -> Result<()> {
+        self.send_bulk(orders).await
+    }
+
+    /// Begins to consume, and returns.
+    async fn consume(&self, handler: Handler) -> Result<()>;
+
+    /// Settles what was handled, and stops.
+    async fn stop(&self) -> Result<()>;
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Library(Sender, Keys),
+    /// With `reread`, a sender reads its message back after the commit.
+    PerRow {
+        reread: bool,
+    },
+    /// Finds messages by a scan, and pauses this long when it has caught up.
+    BareScan(Duration),
+    /// Is handed each message in memory after the commit.
+    BareHandOff,
+}
+
+impl Kind {
+    pub const LIBRARY: Self = Self::Library(Sender::SameInstance, Keys::None);
+    pub const PER_ROW: Self = Self::PerRow { reread: false };
+    /// The long pause makes for large batches, and leaves the most of the server to producers.
+    pub const BARE: Self = Self::BareScan(Duration::from_millis(20));
+
+    /// Creates the tables and opens the connections.
+    pub async fn open(self, database: &Database) -> Result<Arc<dyn Design>> {
+        Order::create_table(&mut database.connect().await?).await?;
+        Ok(match self {
+            Self::Library(sender, keys) => {
+                let library = Library::open(database).await?;
+                Arc::new(library.with_keys(keys).with_sender(sender, database).await?)
+            }
+            Self::PerRow { reread } => Arc::new(per_row::PerRow::open(database, reread).await?),
+            Self::BareScan(pause) => Arc::new(bare::Bare::open(database, Some(pause)).await?),
+            Self::BareHandOff => Arc::new(bare::Bare::open(database, None).await?),
+        })
+    }
+}

@@ -1,0 +1,71 @@
+//! Counts how often each message is handled.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use crate::designs::{Design, Handler};
+
+pub const LONGEST_STALL: Duration = Duration::from_secs(60);
+
+pub struct Tally {
+    seen: Vec<AtomicBool>,
+    distinct: AtomicUsize,
+    repeats: AtomicUsize,
+}
+
+impl Tally {
+    pub fn new(messages: usize) -> Arc<Self> {
+        Arc::new(Self {
+            seen: (0..messages).map(|_| AtomicBool::new(false)).collect(),
+            distinct: AtomicUsize::new(0),
+            repeats: AtomicUsize::new(0),
+        })
+    }
+
+    pub fn record(&self, number: usize) {
+        match self.seen[number].swap(true, Relaxed) {
+            false => self.distinct.fetch_add(1, Relaxed),
+            true => self.repeats.fetch_add(1, Relaxed),
+        };
+    }
+
+    /// A handler that does nothing but count.
+    pub fn handler(self: &Arc<Self>) -> Handler {
+        let tally = self.clone();
+        Arc::new(move |order| tally.record(order.number))
+    }
+
+    /// Waits for every message, stops the consumers, and checks that none came twice.
+    pub async fn finish(&self, consumers: &[&dyn Design]) -> Result<()> {
+        let waited = self.wait().await;
+        // A consumer's own error explains a stall, so it is reported first.
+        for consumer in consumers {
+            consumer.stop().await?;
+        }
+        waited?;
+        let repeats = self.repeats.load(Relaxed);
+        ensure!(repeats == 0, "{repeats} deliveries were repeats");
+        Ok(())
+    }
+
+    async fn wait(&self) -> Result<()> {
+        let expected = self.seen.len();
+        let (mut handled, mut last_progress) = (0, Instant::now());
+        while handled < expected {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            let now_handled = self.distinct.load(Relaxed);
+            if now_handled > handled {
+                (handled, last_progress) = (now_handled, Instant::now());
+            }
+            ensure!(
+                last_progress.elapsed() < LONGEST_STALL,
+                "stalled with {handled} of {expected} messages handled"
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! Producers commit a business row and a message at a time while consumers run. The clock runs
+//! until the last message is settled, so a consumer gains nothing by falling behind.
+
+use anyhow::Result;
+
+use super::{Contender, TRANSACTIONS, Workload};
+use crate::database;
+use crate::designs::{Kind, PRODUCERS};
+use crate::order::Order;
+use crate::report::{Figures, rate};
+use crate::tally::Tally;
+use crate::trial::Trial;
+
+pub fn workload() -> Workload {
+    let about = "16 producers, a business row and a message a transaction, consumers running";
+    let contender = |name, kind| Contender::new(name, move |trial| run(trial, kind));
+    let library = contender("library", Kind::LIBRARY);
+    Workload::new("flow", about, 20_000)
+        .with(library.versus("bare", 0.9).versus("per-row", None))
+        .with(contender("bare", Kind::BARE))
+        .with(contender("per-row", Kind::PerRow { reread: true }))
+        .with(no_queue(PRODUCERS))
+}
+
+async fn run(trial: Trial, kind: Kind) -> Result<Figures> {
+    let messages = trial.size.messages;
+    let design = kind.open(&trial.database).await?;
+    let tally = Tally::new(messages);
+    design.consume(tally.handler()).await?;
+    trial.database.rest().await?;
+
+    let clock = trial.start_clock().await?;
+    trial.place_all(design.clone()).await?;
+    tally.finish(&[&*design]).await?;
+    let time = clock.until_settled(&*design, messages).await?;
+    trial.check_orders().await?;
+    Ok(rate(messages, time, TRANSACTIONS))
+}
+
+/// Transactions that insert the business row alone.
+pub fn no_queue(tasks: usize) -> Contender {
+    Contender::new("no-queue", move |trial| async move {
+        Order::create_table(&mut trial.database.connect().await?).await?;
+        let pool = database::pool(&trial.database.url, tasks).await?;
+        trial.database.rest().await?;
+        let insert = |order: Order| async move {
+            let mut tx = pool.begin().await?;
+            order.insert(&mut tx).await?;
+            Ok(tx.commit().await?)
+        };
+        let time = trial.in_parallel(tasks, insert).await?;
+        trial.check_orders().await?;
+        Ok(rate(trial.size.messages, time, TRANSACTIONS))
+    })
+}

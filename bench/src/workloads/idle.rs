@@ -1,0 +1,71 @@
+//! The statements of an instance with nothing to do. The server's counter is global, so no other
+//! client may be busy.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use reliable_mq::Topic;
+use sqlx::{Executor, MySqlConnection, Row};
+use tokio::time::sleep;
+
+use super::{Contender, Workload};
+use crate::designs::Library;
+use crate::order::Order;
+use crate::report::{Figures, rate};
+use crate::tally::Tally;
+use crate::trial::Trial;
+
+const STATEMENTS: &str = "statements/s";
+const SUBSCRIPTIONS: usize = 100;
+const EASING: Duration = Duration::from_secs(5);
+
+pub fn workload() -> Workload {
+    let about = "100 subscriptions on 100 topics; the count is seconds watched";
+    // Thirty seconds take in one purge.
+    Workload::new("idle", about, 30).with(Contender::new("library", run).at_most(15.0, STATEMENTS))
+}
+
+async fn run(trial: Trial) -> Result<Figures> {
+    let library = Library::open(&trial.database).await?;
+    let tally = Tally::new(SUBSCRIPTIONS);
+    let mut topics = Vec::new();
+    for number in 0..SUBSCRIPTIONS {
+        let topic = Topic::<Order>::parse(format!("topic.{number}"))?;
+        let count = tally.handler();
+        library
+            .queue
+            .subscribe(&topic)
+            .handle(move |message| async move {
+                count(&message.payload);
+                Ok(())
+            })
+            .await?;
+        topics.push(topic);
+    }
+    sleep(EASING).await;
+
+    let mut connection = trial.database.connect().await?;
+    let (before, start) = (statements(&mut connection).await?, Instant::now());
+    sleep(Duration::from_secs(trial.size.messages as u64)).await;
+    // The second reading counts itself.
+    let count = statements(&mut connection).await? - before - 1;
+    let time = start.elapsed();
+
+    // A subscription that had died would be quiet too.
+    let clock = trial.start_clock().await?;
+    let mut tx = library.pool.begin().await?;
+    for (number, topic) in topics.iter().enumerate() {
+        let order = trial.order(number);
+        library.queue.send(&mut tx, topic, &order).await?;
+    }
+    tx.commit().await?;
+    tally.finish(&[&library]).await?;
+    clock.until_settled(&library, SUBSCRIPTIONS).await?;
+    Ok(rate(count, time, STATEMENTS))
+}
+
+async fn statements(connection: &mut MySqlConnection) -> Result<usize> {
+    let sql = "SHOW GLOBAL STATUS LIKE 'Questions'";
+    let row = connection.fetch_one(sql).await?;
+    Ok(row.try_get_unchecked::<&str, _>("Value")?.parse()?)
+}
