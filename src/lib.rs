@@ -5,6 +5,7 @@ mod config;
 mod consume;
 mod error;
 mod failure;
+mod finish;
 mod limits;
 mod message;
 mod payload;

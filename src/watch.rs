@@ -32,7 +32,10 @@ pub(crate) struct Watch {
 
 #[derive(Debug)]
 struct State {
-    next: Option<(Position, Instant)>,
+    /// Where work that is due now begins.
+    ready: Option<Position>,
+    /// The earliest work that is due later. The scan finds the next one when this has passed.
+    timer: Option<(Position, Instant)>,
     /// Nothing is known to be pending before this.
     floor: Micros,
     /// Odd while a pass over the lane runs.
@@ -54,12 +57,11 @@ pub(crate) struct Probe {
 }
 
 impl State {
-    fn is_due(&self, now: Instant) -> bool {
-        self.next.is_some_and(|(_, due)| due <= now)
-    }
-
-    fn is_busy(&self, now: Instant) -> bool {
-        self.is_due(now) || self.turn % 2 == 1
+    fn due_from(&mut self, now: Instant) -> Option<Position> {
+        if let Some((from, _)) = self.timer.take_if(|(_, due)| *due <= now) {
+            self.ready = Some(self.ready.map_or(from, |ready| ready.min(from)));
+        }
+        self.ready
     }
 
     fn pace(&self, idle: Duration, now: Instant) -> Duration {
@@ -75,7 +77,8 @@ impl Watch {
     pub(crate) fn new(lane: Lane, idle: Duration, scan: Arc<Notify>) -> Self {
         let now = Instant::now();
         let state = State {
-            next: None,
+            ready: None,
+            timer: None,
             floor: Micros::EARLIEST,
             turn: 0,
             began: Position::HEAD,
@@ -116,26 +119,37 @@ impl Watch {
     }
 
     fn merge(&self, from: Position, due: Instant) {
-        let next = &mut self.state.lock().next;
-        let merged = next.map_or((from, due), |next| (next.0.min(from), next.1.min(due)));
-        if next.replace(merged).is_none_or(|(_, before)| due < before) {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let ready = state.due_from(now);
+        if due <= now {
+            state.ready = Some(ready.map_or(from, |ready| ready.min(from)));
+        } else if state.timer.is_none_or(|(earliest, _)| from < earliest) {
+            state.timer = Some((from, due));
+        } else {
+            return;
+        }
+        if ready.is_none() {
             self.changed.notify_waiters();
         }
     }
 
     /// Where the lane's due work begins, if it has any.
     pub(crate) fn due_from(&self) -> Option<Position> {
-        let state = self.state.lock();
-        state.next.filter(|_| state.is_due(Instant::now())).map(|(from, _)| from)
+        self.state.lock().due_from(Instant::now())
     }
 
     /// Waits until the lane has due work. This is the timer of delays and retries.
     pub(crate) async fn due(&self) {
         loop {
             let changed = self.changed.notified();
-            let next = self.state.lock().next;
-            match next {
-                Some((_, due)) if due <= Instant::now() => return,
+            let timer = {
+                let mut state = self.state.lock();
+                if state.due_from(Instant::now()).is_some() {
+                    return;
+                }
+                state.timer
+            };
+            match timer {
                 Some((_, due)) => {
                     tokio::select! { () = sleep_until(due) => {}, () = changed => {} }
                 }
@@ -147,8 +161,8 @@ impl Watch {
     /// Begins a pass over the lane, if it has due work and no other pass runs.
     pub(crate) fn take(&self) -> Option<Pass<'_>> {
         let mut state = self.state.lock();
-        let now = Instant::now();
-        let (from, _) = state.next.take_if(|(_, due)| *due <= now)?;
+        let from = state.due_from(Instant::now())?;
+        state.ready = None;
         if state.turn % 2 == 1 {
             // The scan finds this work again if that pass misses it.
             return None;
@@ -167,7 +181,7 @@ impl Watch {
     pub(crate) fn probe(&self, now: Instant, tick: Duration) -> Option<Probe> {
         let mut state = self.state.lock();
         let from_head = now >= state.rest_head_until;
-        let busy = state.is_busy(now);
+        let busy = state.due_from(now).is_some() || state.turn % 2 == 1;
         // A busy lane is asked only for late commits behind its position.
         let pace = if busy { self.idle } else { state.pace(self.idle, now) };
         if now - state.scanned + tick / 2 < pace || (busy && !from_head) {

@@ -82,7 +82,7 @@ impl Instance {
         if verdicts.is_empty() {
             return Ok(0);
         }
-        Ok(settle::write(&self.store, &verdicts).await?.written.len())
+        Ok(settle::write(&self.store, &verdicts).await?.written.iter().flatten().count())
     }
 
     pub(crate) fn close(&self) {

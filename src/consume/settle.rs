@@ -44,7 +44,7 @@ impl Verdict {
         verdict
     }
 
-    /// Decided at each try, because the settle may be the first to notice the outage.
+    /// Decided at the last moment, because the settle may be the first to notice the outage.
     pub(super) fn unless_outage(mut self, outages: u64, excused: Option<Change>) -> Self {
         self.excused = excused.map(|change| (outages, change));
         self
@@ -61,7 +61,7 @@ impl Verdict {
         soon || self.hold.ordered || self.hold.is_suspect()
     }
 
-    fn current(&self, outages: u64) -> (Fence, Change) {
+    fn current(&self, outages: u64) -> Change {
         let mut change = match &self.excused {
             Some((before, excused)) if *before != outages => excused.clone(),
             _ => self.change.clone(),
@@ -70,7 +70,7 @@ impl Verdict {
         if let Change::Rewrite(rewrite) = &mut change {
             rewrite.delay = rewrite.delay.map(|delay| delay.saturating_sub(self.reached.elapsed()));
         }
-        (self.hold.fence, change)
+        change
     }
 }
 
@@ -144,7 +144,9 @@ impl Settler {
                     break settled;
                 }
             };
-            for verdict in batch {
+            let unwritten =
+                batch.into_iter().zip(&settled.written).filter(|(_, change)| change.is_none());
+            for (verdict, _) in unwritten {
                 self.follow_up(verdict, &settled);
             }
         }
@@ -175,7 +177,6 @@ impl Settler {
             verdict.waited = (verdict.waited * 2).clamp(FIRST_RETURN, LAST_RETURN);
             self.queue.lock().skipped.push((Instant::now() + verdict.waited, verdict));
         } else if matches!(verdict.change, Change::Done)
-            && !settled.written.contains(&fence)
             && let Some(repeats) = self.lost_log.admit()
         {
             let id = fence.row.id;
@@ -189,11 +190,10 @@ impl Settler {
 }
 
 pub(super) async fn write(store: &Store, batch: &[Verdict]) -> sqlx::Result<Settled> {
-    let outages = store.outages();
-    let changes: Vec<_> = batch.iter().map(|verdict| verdict.current(outages)).collect();
-    let settled = store.settle(&changes).await?;
-    for (verdict, (fence, change)) in batch.iter().zip(&changes) {
-        if settled.written.contains(fence) {
+    let fences: Vec<Fence> = batch.iter().map(|verdict| verdict.hold.fence).collect();
+    let settled = store.settle(&fences, |index| batch[index].current(store.outages())).await?;
+    for (verdict, change) in batch.iter().zip(&settled.written) {
+        if let Some(change) = change {
             verdict.hold.settled(change, settled.now);
         }
     }

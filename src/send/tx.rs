@@ -13,6 +13,7 @@ use sqlx::{MySql, MySqlConnection, Transaction};
 
 use super::Outbox;
 use super::channel::Parcels;
+use crate::finish::to_the_end;
 use crate::store::{Draft, Fence, Guard, Lease};
 use crate::{Error, Failure};
 
@@ -81,10 +82,8 @@ impl Tx {
         outbox: Arc<Outbox>,
         settlement: Option<Arc<Settlement>>,
     ) -> Result<Self, Error> {
-        let conn = outbox.store.acquire().await?;
-        let store = outbox.store.clone();
         let fence = settlement.as_ref().map(|settlement| settlement.fence);
-        let lease = to_the_end(async move { store.begin(conn, fence).await }).await?;
+        let lease = outbox.store.begin(fence).await?;
         if let Some(settlement) = &settlement {
             settlement.record(Ending::Unfinished);
         }
@@ -176,27 +175,6 @@ impl Tx {
         self.state = State::Alive;
         Ok(stored)
     }
-}
-
-/// Runs `work` in place, and in a task of its own if the caller goes away.
-async fn to_the_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
-    struct Unfinished<T: Send + 'static>(BoxFuture<'static, T>, bool);
-
-    impl<T: Send + 'static> Drop for Unfinished<T> {
-        fn drop(&mut self) {
-            if self.1
-                && !std::thread::panicking()
-                && let Ok(runtime) = tokio::runtime::Handle::try_current()
-            {
-                runtime.spawn(std::mem::replace(&mut self.0, Box::pin(std::future::pending())));
-            }
-        }
-    }
-
-    let mut unfinished = Unfinished(Box::pin(work), true);
-    let output = unfinished.0.as_mut().await;
-    unfinished.1 = false;
-    output
 }
 
 impl Deref for Tx {

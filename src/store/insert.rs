@@ -178,7 +178,8 @@ impl Insert<'_> {
                 Due::At(at) => (Some(datetime(at)), 0),
             };
             values.push_bind(&content.dedup_key).push_bind(&content.ordering_key);
-            values.push_bind(&content.headers);
+            // As bytes, so that the connection's character set cannot change them.
+            values.push_bind(content.headers.as_ref().map(String::as_bytes));
             values.push("COALESCE(CAST(").push_bind_unseparated(at);
             values.push_unseparated(format_args!(" AS DATETIME(6)), {NOW} + INTERVAL "));
             values.push_bind_unseparated(delay).push_unseparated(" MICROSECOND)");

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::panic::AssertUnwindSafe;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use sqlx::pool::PoolConnection;
@@ -16,15 +16,21 @@ use super::settle::MARK_DONE;
 use super::sql::{execute, fetch_and_last};
 use super::{Fence, Store};
 use crate::Error;
+use crate::finish::to_the_end;
 
 /// For each statement. Longer than InnoDB's default wait for a lock.
 pub(super) const DEADLINE: Duration = Duration::from_secs(60);
 /// How long a dropped transaction's last statement may go on before its connection is closed.
 const ROLLBACK_DEADLINE: Duration = Duration::from_secs(2);
 
+/// A former primary refuses this, before the caller has run anything on it.
+const BEGIN: &str = "START TRANSACTION READ WRITE";
 /// With autocommit off, what a handler writes after a swallowed deadlock stays uncommitted, and the
 /// missing savepoint tells of it.
-const BEGIN_SETTLING: &str = "SET autocommit = 0; BEGIN; SAVEPOINT mq_handler";
+const BEGIN_SETTLING: &str =
+    "START TRANSACTION READ WRITE; SET autocommit = 0; SAVEPOINT mq_handler";
+/// After a refusal, how long the pool's connections are tested before use.
+const DOUBT: Duration = Duration::from_secs(10);
 
 type Inner = Transaction<'static, MySql>;
 
@@ -37,20 +43,21 @@ pub(crate) struct Lease {
 }
 
 impl Store {
-    pub(crate) async fn acquire(&self) -> sqlx::Result<PoolConnection<MySql>> {
-        self.pool.acquire().await
-    }
-
-    /// Must run to its end, or the connection could go back to the pool inside a transaction.
-    pub(crate) async fn begin(
-        &self,
-        conn: PoolConnection<MySql>,
-        settles: Option<Fence>,
-    ) -> sqlx::Result<Lease> {
-        let statement = settles.map(|_| BEGIN_SETTLING.into_sql_str());
-        // What `Pool::begin` calls, apart from the wait for a connection, which may be cancelled.
-        let tx = within(DEADLINE, Transaction::begin(conn, statement)).await?;
-        Ok(Lease { tx: Some(tx), pool: self.pool.clone(), settles })
+    /// Begins a transaction, passing over connections that still lead to a former primary.
+    pub(crate) async fn begin(&self, settles: Option<Fence>) -> sqlx::Result<Lease> {
+        let mut attempts = self.pool.size() + 1;
+        loop {
+            let conn = self.pool.acquire().await?;
+            let doubted = *self.doubt_until.lock() > Instant::now();
+            let begin = begin(conn, self.pool.clone(), settles, doubted);
+            match within(DEADLINE, to_the_end(begin)).await {
+                Err(error) if fault::is_read_only(&error) && attempts > 0 => {
+                    *self.doubt_until.lock() = Instant::now() + DOUBT;
+                    attempts -= 1;
+                }
+                result => return result,
+            }
+        }
     }
 
     /// Must run to its end. `alive` says that nothing has run since the transaction was last probed.
@@ -93,6 +100,23 @@ impl Store {
     }
 }
 
+async fn begin(
+    mut conn: PoolConnection<MySql>,
+    pool: MySqlPool,
+    settles: Option<Fence>,
+    doubted: bool,
+) -> sqlx::Result<Lease> {
+    // Tested apart, because sqlx puts a connection whose `begin` failed back in the pool.
+    if doubted && let Err(error) = execute(&mut conn, format!("{BEGIN}; ROLLBACK")).await {
+        conn.close_on_drop();
+        return Err(error);
+    }
+    let statement = settles.map_or(BEGIN, |_| BEGIN_SETTLING).into_sql_str();
+    // What `Pool::begin` calls, apart from the wait for a connection, which may be cancelled.
+    let tx = Transaction::begin(conn, Some(statement)).await?;
+    Ok(Lease { tx: Some(tx), pool, settles })
+}
+
 impl Lease {
     /// Must run to its end.
     pub(crate) async fn rollback(mut self) -> Result<(), Error> {
@@ -124,8 +148,7 @@ async fn roll_back(
 ) -> sqlx::Result<()> {
     let asked = i64::from(fastrand::u32(1..));
     let restore = if settling { "SET autocommit = 1;" } else { "" };
-    // A former primary gives no echo, so that the pool lets go of it.
-    let sql = format!("ROLLBACK; {restore} SELECT IF(@@read_only IN ('0', 'OFF'), {asked}, 0)");
+    let sql = format!("ROLLBACK; {restore} SELECT {asked}");
     let echo =
         AssertUnwindSafe(within(deadline, fetch_and_last::<i64>(&mut tx, sql))).catch_unwind();
     let result = match echo.await {

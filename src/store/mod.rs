@@ -21,8 +21,9 @@ mod server;
 mod settle;
 mod sql;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use sqlx::MySqlPool;
 
 pub(crate) use claim::{Claim, Claimant, Offer};
@@ -49,6 +50,8 @@ pub(crate) struct Store {
     server: Server,
     work: Connections,
     heartbeat: Connections,
+    /// Until then, the pool may hold connections to a former primary.
+    doubt_until: Mutex<Instant>,
 }
 
 impl Store {
@@ -57,7 +60,7 @@ impl Store {
         let server = schema::check(&pool).await?;
         let work = Connections::new(&pool, &server, stuck_timeout, WORK_CONNECTIONS);
         let heartbeat = work.sibling((stuck_timeout / 3).max(Duration::from_secs(1)));
-        Ok(Self { pool, server, work, heartbeat })
+        Ok(Self { pool, server, work, heartbeat, doubt_until: Mutex::new(Instant::now()) })
     }
 
     /// Goes up each time this instance loses the database.

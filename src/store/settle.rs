@@ -59,15 +59,21 @@ pub(crate) enum Next {
 #[derive(Debug)]
 pub(crate) struct Settled {
     pub(crate) now: Micros,
-    pub(crate) written: HashSet<Fence>,
+    /// For each claim, what was written, if anything.
+    pub(crate) written: Vec<Option<Change>>,
     /// Still claimed, but locked by someone else. Any other claim was lost.
     pub(crate) locked: HashSet<Fence>,
 }
 
 impl Store {
-    pub(crate) async fn settle(&self, changes: &[(Fence, Change)]) -> sqlx::Result<Settled> {
+    /// `decide` gives the change for each of `fences`, by index, once its row is locked.
+    pub(crate) async fn settle(
+        &self,
+        fences: &[Fence],
+        decide: impl Fn(usize) -> Change + Send,
+    ) -> sqlx::Result<Settled> {
         let max_bytes = self.server.batch_bytes();
-        self.work.run(|conn| Box::pin(settle(conn, changes, max_bytes))).await
+        self.work.run(|conn| Box::pin(settle(conn, fences, decide, max_bytes))).await
     }
 
     /// Those of the claims that someone has taken away.
@@ -92,27 +98,31 @@ fn fences(rows: &[MySqlRow]) -> sqlx::Result<HashSet<Fence>> {
 
 async fn settle(
     conn: &mut MySqlConnection,
-    changes: &[(Fence, Change)],
+    claims: &[Fence],
+    decide: impl Fn(usize) -> Change,
     max_bytes: usize,
 ) -> sqlx::Result<Settled> {
-    let all = matching(changes.iter().map(|(fence, _)| fence.row)).unwrap_or("FALSE".into());
+    let all = matching(claims.iter().map(|fence| fence.row)).unwrap_or("FALSE".into());
     let sql = format!(
         "BEGIN; SELECT id, copy, token FROM {BY_ID} WHERE {all} AND {CLAIMED} FOR UPDATE SKIP LOCKED;
         SELECT {NOW_MICROS}"
     );
     let (found, now) = fetch_and_last(conn, sql).await?;
-    let written = fences(&found)?;
+    let ours = fences(&found)?;
+    let written = claims.iter().enumerate();
+    let written: Vec<_> =
+        written.map(|(index, fence)| ours.contains(fence).then(|| decide(index))).collect();
 
     let (mut done, mut rewrites, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
-    for (fence, change) in changes {
+    for (fence, change) in claims.iter().zip(&written) {
         match change {
-            _ if !written.contains(fence) => skipped.push(fence.row),
-            Change::Done => done.push(fence.row),
-            Change::Rewrite(rewrite) => rewrites.push((fence.row, rewrite)),
+            None => skipped.push(fence.row),
+            Some(Change::Done) => done.push(fence.row),
+            Some(Change::Rewrite(rewrite)) => rewrites.push((fence.row, rewrite)),
         }
     }
     let mut locked = fences(&rows::read(conn, "token", skipped, &format!("AND {CLAIMED}")).await?)?;
-    locked.retain(|fence| !written.contains(fence));
+    locked.retain(|fence| !ours.contains(fence));
 
     // JSON can take six bytes for one.
     let size = |(_, rewrite): &(RowId, &Rewrite)| {
@@ -141,7 +151,7 @@ async fn rewrite(conn: &mut MySqlConnection, rewrites: &[(RowId, &Rewrite)]) -> 
             m.crash_count = j.crashes, m.callbacks_left = j.callbacks, m.updated_at = {NOW},
             m.execute_at = IF(j.delay_us < 0, m.execute_at, {NOW} + INTERVAL j.delay_us MICROSECOND),
             m.failures = IF(j.failed, JSON_REMOVE(JSON_ARRAY_INSERT(
-                IF(JSON_VALID(m.failures), m.failures, '[]'), '$[0]',
+                IF(JSON_VALID(m.failures) AND m.failures LIKE '[%', m.failures, '[]'), '$[0]',
                 JSON_OBJECT('at', DATE_FORMAT({NOW}, '%Y-%m-%dT%H:%i:%s.%fZ'), 'error', j.error)
             ), '$[{KEPT_FAILURES}]'), m.failures)"
     );

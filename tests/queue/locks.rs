@@ -1,0 +1,130 @@
+//! Consuming beside the application's own transactions.
+
+use futures_util::future::join_all;
+
+use crate::support::proxy::Proxy;
+use crate::support::*;
+
+#[tokio::test]
+async fn nothing_waits_for_an_open_sender_at_either_isolation_level() {
+    for level in [
+        "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ",
+        "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
+    ] {
+        let db = Db::new().await;
+        let (proxy, sender) =
+            (Proxy::to(&db).await, db.queue_on(db.pool_after(level), |_| ()).await);
+        let queue = db.queue_on(proxy.pool.clone(), |config| config.purge_interval = ms(20)).await;
+        let handler = |message: Message<u64>| async move {
+            if message.retry_count == 0 && message.payload.is_multiple_of(7) {
+                Err("again".into())
+            } else {
+                Ok(())
+            }
+        };
+
+        // Open rows lie before, between and after the committed ones, in every lane.
+        let mut open = Vec::new();
+        let message = |n: u64| match n % 40 {
+            0..30 => Outgoing::new(&n),
+            30..35 => Outgoing::new(&n).dedup_key(n.to_string()),
+            _ => Outgoing::new(&n).ordering_key((n % 2).to_string()),
+        };
+        for round in 0..4 {
+            let mut tx = sender.begin().await.unwrap();
+            sender
+                .send_all(&mut tx, &JOBS, (round * 80..round * 80 + 40).map(message))
+                .await
+                .unwrap();
+            open.push(tx);
+            if round % 2 == 0 {
+                let subscription = queue.subscribe(&JOBS).group(round.to_string());
+                subscription
+                    .concurrency(40)
+                    .retention(Duration::ZERO)
+                    .handle(handler)
+                    .await
+                    .unwrap();
+            }
+            db.wait_count("TRUE", 0).await;
+            in_time(send_all(&sender, (round * 80 + 40..round * 80 + 80).map(message))).await;
+        }
+        db.wait_count("TRUE", 0).await;
+        for tx in open {
+            tx.commit().await.unwrap();
+        }
+        db.wait_count("TRUE", 0).await;
+        assert_eq!(proxy.errors(), [0; 0]);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sixteen_producers_and_eight_consumers_meet_no_lock_error() {
+    let db = Db::new().await;
+    let (proxy, (seen, log)) = (Proxy::to(&db).await, Log::pair());
+    let mut queues = Vec::new();
+    for _ in 0..8 {
+        let (queue, log) = (
+            db.queue_on(proxy.pool.clone(), |config| config.purge_interval = ms(50)).await,
+            log.clone(),
+        );
+        let subscription = queue.subscribe(&JOBS).concurrency(4).retention(Duration::ZERO);
+        subscription.handle(|message| async move { log.push(message.payload) }).await.unwrap();
+        queues.push(queue);
+    }
+    let produce = async |(producer, queue): (u64, &Queue)| {
+        for n in producer * 100..(producer + 1) * 100 {
+            let mut tx = queue.begin().await.unwrap();
+            write_effect(&mut tx, n).await.unwrap();
+            let send = queue.send(&mut tx, &JOBS, &n);
+            if n % 3 == 0 { send.dedup_key(n.to_string()) } else { send }.await.unwrap();
+            tx.commit().await.unwrap();
+        }
+    };
+    join_all((0..16).zip(queues.iter().cycle()).map(produce)).await;
+    db.wait_count("TRUE", 0).await;
+    assert_eq!(seen.sorted(), range(1600));
+    assert!(!proxy.errors().contains(&1213), "{:?}", proxy.errors());
+}
+
+#[tokio::test]
+async fn a_locked_row_holds_up_neither_a_claim_nor_a_settle() {
+    let db = Db::new().await;
+    let proxy = Proxy::to(&db).await;
+    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    send_range(&queue, 0..30).await;
+    let mut locker = db.pool.begin().await.unwrap();
+    locker.execute("SELECT id FROM mq_message WHERE id = 5 AND copy = 0 FOR UPDATE").await.unwrap();
+
+    let (seen, gate) = record_and_wait(queue.subscribe(&JOBS).concurrency(30)).await;
+    seen.reach(29).await;
+    locker
+        .execute("SELECT id FROM mq_message WHERE id = 20 AND copy = 0 FOR UPDATE")
+        .await
+        .unwrap();
+    gate.cancel();
+    db.wait_status(DONE, 28).await;
+    locker.commit().await.unwrap();
+    db.wait_status(DONE, 30).await;
+    assert_eq!((seen.sorted(), proxy.errors()), (range(30), vec![]));
+}
+
+#[tokio::test]
+async fn work_flows_while_an_old_snapshot_stays_open() {
+    let db = Db::new().await;
+    let mut snapshot =
+        db.pool.begin_with("START TRANSACTION WITH CONSISTENT SNAPSHOT").await.unwrap();
+    let (queue, sender) = (db.queue().await, db.queue().await);
+    let mut late = db.pool.begin().await.unwrap();
+    sender.send(&mut late, &JOBS, &0).await.unwrap();
+    db.plant(20_000, "topic, payload", "'jobs', n").await;
+    let seen = record(queue.subscribe(&JOBS).concurrency(8)).await;
+    seen.take(20_000).await;
+    for n in 1..20 {
+        send(&sender, n).await;
+        assert_eq!(seen.take(1).await, [n]);
+    }
+    late.commit().await.unwrap();
+    assert_eq!(seen.take(1).await, [0]);
+    assert!(snapshot.fetch_all("SELECT id FROM mq_message").await.unwrap().is_empty());
+}

@@ -1,0 +1,121 @@
+//! Random sends, failures and restarts, judged against a simple model.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::support::*;
+
+const GROUPS: [&str; 2] = ["a", "b"];
+const MAX_RETRIES: u64 = 2;
+
+/// A payload is a serial number, times ten, plus how often its handler fails.
+fn failures(payload: u64) -> u64 {
+    payload % 10
+}
+
+async fn start(db: &Db, group: &str) -> Queue {
+    let queue = db.queue_with(|config| config.shutdown_grace = ms(3)).await;
+    let handler = |message: Message<u64>| async move {
+        let mut tx = message.begin().await?;
+        let insert = sqlx::query("INSERT INTO effects (grp, n) VALUES (?, ?)");
+        insert.bind(&message.group).bind(message.payload).execute(&mut *tx).await?;
+        if u64::from(message.retry_count) < failures(message.payload) {
+            return Err("as planned".into());
+        }
+        Ok(tx.commit().await?)
+    };
+    let subscription =
+        queue.subscribe(&JOBS).group(group).concurrency(3).max_retries(MAX_RETRIES as u32);
+    let subscription =
+        if group == "b" { subscription.move_on_after_dead_letter() } else { subscription };
+    subscription.handle(handler).await.unwrap();
+    queue
+}
+
+async fn run(seed: u64) {
+    let (db, mut rng) = (Db::new().await, fastrand::Rng::with_seed(seed));
+    let sender = db.queue().await;
+    sender.declare(&JOBS, GROUPS).await.unwrap();
+    let mut instances = Vec::new();
+    for group in ["a", "a", "b"] {
+        instances.push((group, start(&db, group).await));
+    }
+
+    // The model: each stored payload with its ordering key, in order, and the keys that are taken.
+    let (mut stored, mut taken, mut serial) = (Vec::new(), HashMap::new(), 0);
+    for _ in 0..60 {
+        let (group, queue) = &mut instances[rng.usize(0..3)];
+        if rng.u8(0..8) == 0 {
+            queue.shutdown().await;
+            *queue = start(&db, group).await;
+        }
+        let (mut tx, mut pending, mut taking) =
+            (queue.begin().await.unwrap(), Vec::new(), taken.clone());
+        for _ in 0..rng.usize(1..6) {
+            serial += 1;
+            let payload = serial * 10 + [0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 2, 3][rng.usize(0..12)];
+            let (dedup, order) = (rng.u8(0..120), rng.u8(0..20));
+            let (dedup, order) = ((dedup < 40).then_some(dedup), (order < 12).then_some(order));
+            let mut send = queue.send(&mut tx, &JOBS, &payload);
+            send = match order {
+                Some(key) => send.ordering_key(key.to_string()),
+                None => send.delay(ms(rng.u64(0..2) * rng.u64(0..50))),
+            };
+            if let Some(key) = dedup {
+                send = send.dedup_key(key.to_string());
+            }
+            let sent = send.await.unwrap();
+            match dedup.and_then(|key| taking.get(&key)) {
+                Some(first) => assert_eq!((sent.id, sent.duplicate), (*first, true), "seed {seed}"),
+                None => {
+                    assert!(!sent.duplicate, "seed {seed}");
+                    taking.extend(dedup.map(|key| (key, sent.id)));
+                    pending.push((payload, order));
+                }
+            }
+        }
+        if rng.u8(0..5) > 0 {
+            tx.commit().await.unwrap();
+            stored.extend(pending);
+            taken = taking;
+        }
+    }
+
+    for group in GROUPS {
+        let (mut held, mut expected) = (HashSet::new(), Vec::new());
+        for (payload, key) in &stored {
+            let status = match failures(*payload) > MAX_RETRIES {
+                _ if held.contains(key) => PENDING,
+                true => DEAD,
+                false => DONE,
+            };
+            if status == DEAD && key.is_some() && group == "a" {
+                held.insert(*key);
+            }
+            expected.push(u64::from(status));
+        }
+        let statuses = format!(
+            "SELECT status FROM mq_message m JOIN mq_group g ON g.id = group_id WHERE name = '{group}' ORDER BY m.id"
+        );
+        wait_for((seed, expected.clone()), async || (seed, db.numbers(&statuses).await)).await;
+
+        let done = stored.iter().zip(expected).filter(|(_, status)| *status == u64::from(DONE));
+        let mut wanted: Vec<(u64, Option<u8>)> = done.map(|(message, _)| *message).collect();
+        let keys: HashMap<u64, Option<u8>> = stored.iter().copied().collect();
+        let effects =
+            db.numbers(format!("SELECT n FROM effects WHERE grp = '{group}' ORDER BY seq")).await;
+        let mut effects: Vec<_> =
+            effects.into_iter().map(|payload| (payload, keys[&payload])).collect();
+        // Only the order within a key matters, and this sort keeps it.
+        for list in [&mut wanted, &mut effects] {
+            list.sort_by_key(|(payload, key)| (*key, if key.is_none() { *payload } else { 0 }));
+        }
+        assert_eq!(effects, wanted, "seed {seed}, group {group}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn random_histories_match_the_model() {
+    for seed in 1..=4 {
+        run(seed).await;
+    }
+}
