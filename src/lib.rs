@@ -1,4 +1,4 @@
-//! A durable message queue inside the MySQL you already have.
+#![doc = include_str!("../README.md")]
 
 mod budget;
 mod config;
@@ -32,3 +32,24 @@ pub use retry::{Exponential, Fixed, Retry, Steps};
 pub use send::{InTransaction, Outgoing, SendBuilder, Sent, Tx};
 pub use store::migrate;
 pub use topic::{DEFAULT_GROUP, Topic};
+
+/// Compiles the examples in the guides.
+#[cfg(doctest)]
+mod guides {
+    macro_rules! guides {
+        ($($name:ident: $file:literal,)*) => {$(
+            #[doc = include_str!(concat!("../docs/", $file))]
+            mod $name {}
+        )*};
+    }
+
+    guides! {
+        batches: "batches.md",
+        consuming: "consuming.md",
+        deduplication: "deduplication.md",
+        exactly_once: "exactly-once.md",
+        groups: "groups.md",
+        ordering: "ordering.md",
+        sending: "sending.md",
+    }
+}

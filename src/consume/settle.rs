@@ -136,7 +136,12 @@ impl Settler {
         drop(unwritten);
     }
 
+    /// Two writers, because a settle costs the server more than the claim that feeds it.
     pub(super) async fn run(&self, store: &Store) {
+        tokio::join!(self.write_batches(store), self.write_batches(store));
+    }
+
+    async fn write_batches(&self, store: &Store) {
         loop {
             let batch = self.next_batch().await;
             let settled = loop {
