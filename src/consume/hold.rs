@@ -8,7 +8,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::instance::Ticket;
 use super::subscription::Subscription;
 use super::{Verdict, plan};
-use crate::store::{Change, Counts, Fence, Next, Row, Stray};
+use crate::store::{Change, Counts, Fence, Next, Row, Settled, Stray};
 use crate::time::Micros;
 
 #[derive(Debug)]
@@ -92,11 +92,14 @@ impl Hold {
         self.claim.suspect.is_some()
     }
 
-    /// Wakes the lane that `change` has moved the row to. `now` is the database's time.
-    pub(super) fn settled(&self, change: &Change, now: Micros) {
-        let subscription = &self.claim.subscription;
+    /// Wakes the lane that `change` has moved the row to.
+    pub(super) fn settled(&self, change: &Change, settled: &Settled) {
+        let (subscription, now) = (&self.claim.subscription, settled.now);
         let Change::Rewrite(rewrite) = change else {
-            return self.done();
+            return match settled.passed_on.get(&self.fence.row) {
+                Some(next) => subscription.ready.expect(*next, now),
+                None => self.done(),
+            };
         };
         let due = rewrite.delay.map_or(self.execute_at, |delay| now.plus(delay));
         match rewrite.next {

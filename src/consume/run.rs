@@ -13,7 +13,7 @@ use super::subscription::Subscription;
 use super::waiting::Delivery;
 use super::{Hold, Instance, Verdict};
 use crate::send::{Ending, Settlement};
-use crate::store::{Change, Fence, Row};
+use crate::store::{Change, Fence, Row, Settles};
 use crate::{Failure, Headers, Message};
 
 const UNFINISHED: &str = "the handler returned Ok, but the transaction from `message.begin()` \
@@ -60,7 +60,8 @@ async fn call(subscription: &Subscription, plan: &Plan, batch: Vec<Delivery>) {
     let mut holds = Vec::with_capacity(batch.len());
     let mut messages = Vec::with_capacity(batch.len());
     for Delivery { hold, row, .. } in batch {
-        let settlement = Settlement::new(hold.fence, instance.outbox.clone());
+        let settles = Settles { fence: hold.fence, spares: subscription.spares.clone() };
+        let settlement = Settlement::new(settles, instance.outbox.clone());
         messages.push(message(subscription, row, settlement.clone()));
         holds.push((hold, settlement));
     }
@@ -111,6 +112,7 @@ fn judge(
 ) -> Verdict {
     let failure = match (outcome, ending) {
         (Ok(()), Ending::Unfinished) => Failure::from(UNFINISHED),
+        (Ok(()), _) if hold.ordered => return Verdict::new(hold, Change::DoneInOrder),
         (Ok(()), _) => return Verdict::new(hold, Change::Done),
         (Err(failure), _) => failure,
     };

@@ -17,6 +17,10 @@ const LINGER: Duration = Duration::from_millis(10);
 /// A message weighs 1, and 1 more for each of these, since the binary log repeats its payload.
 const BYTES_PER_WEIGHT: usize = 8 << 10;
 const FULL_BATCH: usize = 1000;
+const LARGE_BATCH: usize = 250;
+/// While one write runs, a second begins only for a large batch, or if the first takes this long.
+/// Small batches would otherwise never grow together.
+const SECOND_WRITER_AFTER: Duration = Duration::from_millis(100);
 const LARGEST_BATCH: usize = 2000;
 /// A subscription claims no more while this weight of its outcomes is unwritten.
 pub(super) const MOST_UNSETTLED: usize = 3000;
@@ -58,7 +62,9 @@ impl Verdict {
     fn is_urgent(&self) -> bool {
         let soon =
             matches!(&self.change, Change::Rewrite(rewrite) if rewrite.delay < Some(2 * LINGER));
-        soon || self.hold.ordered || self.hold.is_suspect()
+        // While more are about to run, their keys can pass on together.
+        let last = || self.hold.claim.subscription.waiting.lock().is_empty();
+        soon || self.hold.is_suspect() || (self.hold.ordered && last())
     }
 
     fn current(&self, outages: u64) -> Change {
@@ -99,6 +105,7 @@ struct Backlog {
     due: Option<Instant>,
     /// Rows that were locked, and when to come back to each.
     skipped: Vec<(Instant, Verdict)>,
+    writing: usize,
     closed: bool,
 }
 
@@ -115,17 +122,20 @@ impl Default for Settler {
 
 impl Settler {
     pub(super) fn submit(&self, verdict: Verdict) {
+        let urgent = verdict.is_urgent();
         let mut backlog = self.queue.lock();
         if backlog.closed {
             return;
         }
+        let before = backlog.weight;
         backlog.weight += verdict.weight();
-        let hurried = verdict.is_urgent() || backlog.weight >= FULL_BATCH;
-        let due = verdict.reached + if hurried { Duration::ZERO } else { LINGER };
+        let reached = |weight: usize| before < weight && weight <= backlog.weight;
+        let (large, full) = (reached(LARGE_BATCH), reached(FULL_BATCH));
+        let due = verdict.reached + if urgent || full { Duration::ZERO } else { LINGER };
         backlog.verdicts.push_back(verdict);
-        if backlog.due.is_none_or(|before| due < before) {
-            backlog.due = Some(due);
-            self.wake.notify_one();
+        if large || backlog.due.is_none_or(|before| due < before) {
+            backlog.due = Some(backlog.due.map_or(due, |before| before.min(due)));
+            self.wake.notify_waiters();
         }
     }
 
@@ -149,6 +159,7 @@ impl Settler {
                     break settled;
                 }
             };
+            self.queue.lock().writing -= 1;
             let unwritten =
                 batch.into_iter().zip(&settled.written).filter(|(_, change)| change.is_none());
             for (verdict, _) in unwritten {
@@ -159,18 +170,21 @@ impl Settler {
 
     async fn next_batch(&self) -> Vec<Verdict> {
         loop {
+            let woken = self.wake.notified();
             let due = {
                 let mut backlog = self.queue.lock();
                 let now = Instant::now();
                 let returns = backlog.skipped.iter().map(|(due, _)| *due);
-                let due = returns.chain(backlog.due).min();
+                let second = backlog.writing > 0 && backlog.weight < LARGE_BATCH;
+                let wait = if second { SECOND_WRITER_AFTER } else { Duration::ZERO };
+                let due = returns.chain(backlog.due).min().map(|due| due + wait);
                 if due.is_some_and(|due| due <= now) {
                     return backlog.take(now);
                 }
                 due
             };
             tokio::select! {
-                () = self.wake.notified() => {}
+                () = woken => {}
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
             }
         }
@@ -181,7 +195,7 @@ impl Settler {
         if settled.locked.contains(&fence) {
             verdict.waited = (verdict.waited * 2).clamp(FIRST_RETURN, LAST_RETURN);
             self.queue.lock().skipped.push((Instant::now() + verdict.waited, verdict));
-        } else if matches!(verdict.change, Change::Done)
+        } else if !matches!(verdict.change, Change::Rewrite(_))
             && let Some(repeats) = self.lost_log.admit()
         {
             let id = fence.row.id;
@@ -199,7 +213,7 @@ pub(super) async fn write(store: &Store, batch: &[Verdict]) -> sqlx::Result<Sett
     let settled = store.settle(&fences, |index| batch[index].current(store.outages())).await?;
     for (verdict, change) in batch.iter().zip(&settled.written) {
         if let Some(change) = change {
-            verdict.hold.settled(change, settled.now);
+            verdict.hold.settled(change, &settled);
         }
     }
     Ok(settled)
@@ -210,6 +224,7 @@ impl Backlog {
         let count = fitting(self.verdicts.iter().map(Verdict::weight), LARGEST_BATCH);
         let mut batch: Vec<Verdict> = self.verdicts.drain(..count).collect();
         self.weight -= batch.iter().map(Verdict::weight).sum::<usize>();
+        self.writing += 1;
         self.due = (!self.verdicts.is_empty()).then_some(now);
         let returning = self.skipped.extract_if(.., |(due, _)| *due <= now);
         batch.extend(returning.take(LARGEST_BATCH).map(|(_, verdict)| verdict));

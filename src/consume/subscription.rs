@@ -15,7 +15,7 @@ use super::plan::Plan;
 use super::waiting::Waiting;
 use super::{Instance, claim, dead_letter};
 use crate::pulse::Throttle;
-use crate::store::{GroupId, Kind, Lane};
+use crate::store::{GroupId, Kind, Lane, Spares};
 use crate::watch::Watch;
 
 /// After the grace period, how long an ending waits for the database.
@@ -41,6 +41,7 @@ pub(crate) struct Subscription {
     pub(super) cancelled: CancellationToken,
     /// Counts its loops, its workers and its unsettled claims.
     pub(super) tasks: TaskTracker,
+    pub(super) spares: Arc<Spares>,
     pub(super) failure_log: Throttle,
     pub(super) death_log: Throttle,
     plan: RwLock<Arc<Plan>>,
@@ -67,6 +68,7 @@ impl Subscription {
             stopped: CancellationToken::new(),
             cancelled: CancellationToken::new(),
             tasks: TaskTracker::new(),
+            spares: Arc::default(),
             failure_log: Throttle::default(),
             death_log: Throttle::default(),
             plan: RwLock::new(Arc::new(plan)),

@@ -40,6 +40,10 @@ impl Waiting {
         self.deliveries.extend(deliveries);
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.deliveries.is_empty()
+    }
+
     /// How many more messages idle handlers could start at once, and how many more to claim ahead.
     pub(super) fn room(&self, plan: &Plan) -> (usize, usize) {
         let slots = plan.concurrency.saturating_sub(self.running).saturating_mul(plan.batch_size);

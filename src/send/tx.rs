@@ -14,7 +14,7 @@ use sqlx::{MySql, MySqlConnection, Transaction};
 use super::Outbox;
 use super::channel::Parcels;
 use crate::finish::to_the_end;
-use crate::store::{Draft, Fence, Guard, Lease};
+use crate::store::{Draft, Guard, Lease, Settles};
 use crate::{Error, Failure};
 
 /// A transaction that hands its messages to this instance's handlers the moment it commits.
@@ -44,7 +44,7 @@ enum State {
 /// Ties a handler's transactions to its message.
 #[derive(Debug)]
 pub(crate) struct Settlement {
-    pub(crate) fence: Fence,
+    settles: Settles,
     pub(crate) outbox: Arc<Outbox>,
     ending: Mutex<Ending>,
 }
@@ -60,9 +60,9 @@ pub(crate) enum Ending {
 }
 
 impl Settlement {
-    pub(crate) fn new(fence: Fence, outbox: Arc<Outbox>) -> Arc<Self> {
+    pub(crate) fn new(settles: Settles, outbox: Arc<Outbox>) -> Arc<Self> {
         let ending = Mutex::new(Ending::Unused);
-        Arc::new(Self { fence, outbox, ending })
+        Arc::new(Self { settles, outbox, ending })
     }
 
     pub(crate) fn ending(&self) -> Ending {
@@ -82,8 +82,8 @@ impl Tx {
         outbox: Arc<Outbox>,
         settlement: Option<Arc<Settlement>>,
     ) -> Result<Self, Error> {
-        let fence = settlement.as_ref().map(|settlement| settlement.fence);
-        let lease = outbox.store.begin(fence).await?;
+        let settles = settlement.as_ref().map(|settlement| settlement.settles.clone());
+        let lease = outbox.store.begin(settles).await?;
         if let Some(settlement) = &settlement {
             settlement.record(Ending::Unfinished);
         }

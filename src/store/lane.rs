@@ -12,6 +12,10 @@ use crate::time::Micros;
 pub(super) const LINGERING: &str =
     "(status = 1 AND updated_at < UTC_TIMESTAMP(6) - INTERVAL 1 SECOND)";
 
+/// Zero, to add to what a `LIMIT 1` subquery selects. MySQL reads a hundred rows ahead for it, at
+/// twenty times the cost, unless the row has a TEXT column in use.
+pub(super) const ONE_ROW: &str = "0 * (m.headers IS NULL)";
+
 /// What a lane holds. The numbers up to 7 are also the values of the `stage` column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
@@ -64,7 +68,7 @@ impl Lane {
         let (topic, lane) = (literal(&*self.topic), self.number());
         let Position { at: Micros(at), id } = from;
         format!(
-            "FROM mq_message FORCE INDEX (by_lane) WHERE topic = {topic} AND lane = {lane}
+            "FROM mq_message m FORCE INDEX (by_lane) WHERE topic = {topic} AND lane = {lane}
             AND (lane_at > {at} OR (lane_at = {at} AND id >= {id}))"
         )
     }

@@ -2,11 +2,12 @@
 
 use std::ops::{Deref, DerefMut};
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use sqlx::pool::PoolConnection;
-use sqlx::{MySql, MySqlPool, SqlSafeStr, Transaction};
+use sqlx::{AssertSqlSafe, MySql, MySqlPool, SqlSafeStr, Transaction};
 
 use super::connections::connect;
 use super::fault::{self, within};
@@ -14,7 +15,7 @@ use super::insert::PROBE;
 use super::rows::BY_ID;
 use super::settle::MARK_DONE;
 use super::sql::{execute, fetch_and_last};
-use super::{Fence, Store};
+use super::{Fence, Spares, Store};
 use crate::Error;
 use crate::finish::to_the_end;
 
@@ -34,22 +35,35 @@ const DOUBT: Duration = Duration::from_secs(10);
 
 type Inner = Transaction<'static, MySql>;
 
+/// What a handler's transaction has that others do not.
+#[derive(Clone, Debug)]
+pub(crate) struct Settles {
+    pub(crate) fence: Fence,
+    pub(crate) spares: Arc<Spares>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Lease {
     /// Taken only by what consumes the lease.
     tx: Option<Inner>,
     pool: MySqlPool,
-    settles: Option<Fence>,
+    settles: Option<Settles>,
+    /// When the connection left the pool.
+    pub(super) acquired: Instant,
 }
 
 impl Store {
     /// Begins a transaction, passing over connections that still lead to a former primary.
-    pub(crate) async fn begin(&self, settles: Option<Fence>) -> sqlx::Result<Lease> {
+    pub(crate) async fn begin(&self, settles: Option<Settles>) -> sqlx::Result<Lease> {
+        if let Some(mut spare) = settles.as_ref().and_then(|settles| settles.spares.take()) {
+            spare.settles = settles;
+            return Ok(spare);
+        }
         let mut attempts = self.pool.size() + 1;
         loop {
-            let conn = self.pool.acquire().await?;
+            let conn = self.pressure.watch(self.pool.acquire()).await?;
             let doubted = *self.doubt_until.lock() > Instant::now();
-            let begin = begin(conn, self.pool.clone(), settles, doubted);
+            let begin = begin(conn, self.pool.clone(), settles.clone(), doubted);
             match within(DEADLINE, to_the_end(begin)).await {
                 Err(error) if fault::is_read_only(&error) && attempts > 0 => {
                     *self.doubt_until.lock() = Instant::now() + DOUBT;
@@ -62,26 +76,28 @@ impl Store {
 
     /// Must run to its end. `alive` says that nothing has run since the transaction was last probed.
     pub(crate) async fn commit(&self, mut lease: Lease, alive: bool) -> Result<(), Error> {
-        let lost = |error: sqlx::Error| {
-            Error::TransactionLost(
-                Some(error).filter(|e| fault::number(e) != Some(fault::NO_SAVEPOINT)),
-            )
-        };
-        let committed = match lease.settles {
-            Some(Fence { row, token }) => {
+        let committed = match lease.settles.clone() {
+            Some(Settles { fence: Fence { row, token }, spares }) => {
                 let sql = format!(
-                    "RELEASE SAVEPOINT mq_handler; {prefix}UPDATE {BY_ID} SET {MARK_DONE}
-                    WHERE id = {id} AND copy = {copy} AND token = {token} AND status = 1",
+                    "{prefix}UPDATE {BY_ID} SET {MARK_DONE} WHERE id = ? AND copy = ? AND token = ? AND status = 1",
                     prefix = self.server.past_snapshot(),
-                    id = row.id,
-                    copy = row.copy,
                 );
-                if within(DEADLINE, execute(&mut lease, sql)).await.map_err(lost)? == 0 {
+                let settle =
+                    sqlx::query(AssertSqlSafe(sql)).bind(row.id).bind(row.copy).bind(token);
+                if within(DEADLINE, settle.execute(&mut **lease))
+                    .await
+                    .map_err(lost)?
+                    .rows_affected()
+                    == 0
+                {
                     return Err(Error::ClaimLost);
                 }
-                let committed =
-                    within(DEADLINE, execute(&mut lease, "COMMIT; SET autocommit = 1")).await;
-                committed.map(|_| drop(lease.tx.take()))
+                // The server stops at the first error, so a lost savepoint means no commit.
+                let keep = spares.wants(&lease) && !self.pressure.is_high();
+                let then = if keep { "SAVEPOINT mq_handler" } else { "SET autocommit = 1" };
+                let sql = format!("RELEASE SAVEPOINT mq_handler; COMMIT; {then}");
+                let committed = within(DEADLINE, execute(&mut lease, sql)).await;
+                committed.map(|_| if keep { spares.put(lease) } else { drop(lease.tx.take()) })
             }
             None => {
                 if !alive {
@@ -93,17 +109,27 @@ impl Store {
                 }
             }
         };
-        committed.map_err(|error| match fault::is_conflict(&error) || fault::is_read_only(&error) {
-            true => Error::TransactionLost(Some(error)),
-            false => Error::CommitUnknown(error),
+        committed.map_err(|error| {
+            let refused = fault::is_conflict(&error) || fault::is_read_only(&error);
+            match refused || fault::number(&error) == Some(fault::NO_SAVEPOINT) {
+                true => lost(error),
+                false => Error::CommitUnknown(error),
+            }
         })
     }
+}
+
+/// A missing savepoint is how we found out, and not the cause.
+fn lost(error: sqlx::Error) -> Error {
+    Error::TransactionLost(
+        Some(error).filter(|error| fault::number(error) != Some(fault::NO_SAVEPOINT)),
+    )
 }
 
 async fn begin(
     mut conn: PoolConnection<MySql>,
     pool: MySqlPool,
-    settles: Option<Fence>,
+    settles: Option<Settles>,
     doubted: bool,
 ) -> sqlx::Result<Lease> {
     // Tested apart, because sqlx puts a connection whose `begin` failed back in the pool.
@@ -111,10 +137,10 @@ async fn begin(
         conn.close_on_drop();
         return Err(error);
     }
-    let statement = settles.map_or(BEGIN, |_| BEGIN_SETTLING).into_sql_str();
+    let statement = settles.as_ref().map_or(BEGIN, |_| BEGIN_SETTLING).into_sql_str();
     // What `Pool::begin` calls, apart from the wait for a connection, which may be cancelled.
     let tx = Transaction::begin(conn, Some(statement)).await?;
-    Ok(Lease { tx: Some(tx), pool, settles })
+    Ok(Lease { tx: Some(tx), pool, settles, acquired: Instant::now() })
 }
 
 impl Lease {

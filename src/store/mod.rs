@@ -7,10 +7,12 @@ mod claim;
 mod connections;
 mod fault;
 mod groups;
+mod handover;
 mod insert;
 mod instances;
 mod lane;
 mod lease;
+mod line_up;
 mod order;
 mod purge;
 mod route;
@@ -19,6 +21,7 @@ mod scan;
 mod schema;
 mod server;
 mod settle;
+mod spares;
 mod sql;
 
 use std::time::{Duration, Instant};
@@ -31,11 +34,12 @@ pub(crate) use groups::GroupId;
 pub(crate) use insert::{Draft, Due, Guard};
 pub(crate) use instances::Stray;
 pub(crate) use lane::{Kind, Lane, Position};
-pub(crate) use lease::Lease;
+pub(crate) use lease::{Lease, Settles};
 pub(crate) use route::Routed;
 pub(crate) use rows::{Content, Counts, Progress, Row, RowId, Window};
 pub use schema::migrate;
 pub(crate) use settle::{Change, Fence, Next, Rewrite, Settled};
+pub(crate) use spares::Spares;
 
 use crate::Error;
 use connections::Connections;
@@ -52,6 +56,7 @@ pub(crate) struct Store {
     heartbeat: Connections,
     /// Until then, the pool may hold connections to a former primary.
     doubt_until: Mutex<Instant>,
+    pressure: spares::Pressure,
 }
 
 impl Store {
@@ -60,7 +65,14 @@ impl Store {
         let server = schema::check(&pool).await?;
         let work = Connections::new(&pool, &server, stuck_timeout, WORK_CONNECTIONS);
         let heartbeat = work.sibling((stuck_timeout / 3).max(Duration::from_secs(1)));
-        Ok(Self { pool, server, work, heartbeat, doubt_until: Mutex::new(Instant::now()) })
+        Ok(Self {
+            pool,
+            server,
+            work,
+            heartbeat,
+            doubt_until: Mutex::new(Instant::now()),
+            pressure: Default::default(),
+        })
     }
 
     /// Goes up each time this instance loses the database.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use sqlx::MySqlConnection;
 
+use super::lane::ONE_ROW;
 use super::sql::{Hex, NOW_MICROS, execute, fetch, get, list, literal, text, with_json};
 use super::{GroupId, Kind, Lane, Position, RowId, Store, Window};
 use crate::limits::fitting;
@@ -29,7 +30,7 @@ impl Store {
         // Messages that ended before they had a group stay as long as any group keeps its own.
         let sql = format!(
             "SELECT g.topic, g.id, k.kind, {NOW_MICROS} - CAST(g.retention_ms AS SIGNED) * 1000, (
-                SELECT lane_at FROM mq_message m FORCE INDEX (by_lane)
+                SELECT lane_at + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
                 WHERE m.topic = g.topic AND m.lane = g.id * 16 + k.kind
                 ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
             FROM (SELECT topic, id, retention_ms FROM mq_group

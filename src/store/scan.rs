@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use sqlx::mysql::MySqlRow;
 
-use super::lane::LINGERING;
+use super::lane::{LINGERING, ONE_ROW};
 use super::sql::{NOW_MICROS, fetch, get, join, with_json};
 use super::{Lane, Position, Store};
 use crate::time::Micros;
@@ -23,7 +23,7 @@ impl Store {
         // Ordering by the whole prefix of the index keeps the subquery from sorting.
         let sql = format!(
             "SELECT j.n - 1, {NOW_MICROS}, (
-                SELECT lane_at FROM mq_message m FORCE INDEX (by_lane)
+                SELECT lane_at + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
                 WHERE m.topic = j.topic AND m.lane = j.lane AND (status <> 1 OR {LINGERING})
                 ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
             FROM JSON_TABLE(?, '$[*]' COLUMNS (
@@ -38,7 +38,7 @@ impl Store {
     pub(crate) async fn scan_from(&self, lanes: &[(&Lane, Micros)]) -> sqlx::Result<Firsts> {
         let probes = lanes.iter().enumerate().map(|(index, (lane, floor))| {
             format!(
-                "SELECT {index}, {NOW_MICROS}, (SELECT lane_at {entries}
+                "SELECT {index}, {NOW_MICROS}, (SELECT lane_at + {ONE_ROW} {entries}
                 AND (status <> 1 OR {LINGERING}) ORDER BY lane_at, id LIMIT 1)",
                 entries = lane.entries(Position::at(*floor)),
             )

@@ -1,11 +1,12 @@
 //! Ending claims. Every write here is fenced by the claim's token.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
+use super::handover::{Successor, promote_after};
 use super::rows::{self, BY_ID, matching};
 use super::sql::{NOW, NOW_MICROS, execute, fetch_and_last, get, with_json};
 use super::{Counts, Kind, RowId, Store};
@@ -35,6 +36,8 @@ impl Fence {
 #[derive(Clone, Debug)]
 pub(crate) enum Change {
     Done,
+    /// Done, and holding an ordering key.
+    DoneInOrder,
     Rewrite(Rewrite),
 }
 
@@ -61,6 +64,8 @@ pub(crate) struct Settled {
     pub(crate) now: Micros,
     /// For each claim, what was written, if anything.
     pub(crate) written: Vec<Option<Change>>,
+    /// The holders that passed their key on, with the due time of the message that got it.
+    pub(crate) passed_on: HashMap<RowId, Micros>,
     /// Still claimed, but locked by someone else. Any other claim was lost.
     pub(crate) locked: HashSet<Fence>,
 }
@@ -114,10 +119,12 @@ async fn settle(
         written.map(|(index, fence)| ours.contains(fence).then(|| decide(index))).collect();
 
     let (mut done, mut rewrites, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
+    let mut holders = Vec::new();
     for (fence, change) in claims.iter().zip(&written) {
         match change {
             None => skipped.push(fence.row),
             Some(Change::Done) => done.push(fence.row),
+            Some(Change::DoneInOrder) => holders.push(fence.row),
             Some(Change::Rewrite(rewrite)) => rewrites.push((fence.row, rewrite)),
         }
     }
@@ -131,12 +138,22 @@ async fn settle(
     for part in split(&rewrites, size, max_bytes, |count| count) {
         rewrite(conn, &rewrites[part]).await?;
     }
+    let mut passed_on = HashMap::new();
+    for passing in promote_after(conn, holders.clone()).await? {
+        if let Successor::Promoted(_, due) = passing.next {
+            passed_on.insert(passing.holder, due);
+        }
+    }
+    let (passed, kept): (Vec<_>, Vec<_>) =
+        holders.into_iter().partition(|row| passed_on.contains_key(row));
+    rows::update(conn, &format!("{MARK_DONE}, holds_key = 0"), passed).await?;
+    done.extend(kept);
     let finish = match matching(done) {
         Some(done) => format!("UPDATE {BY_ID} SET {MARK_DONE} WHERE {done}; COMMIT"),
         None => "COMMIT".to_owned(),
     };
     execute(conn, finish).await?;
-    Ok(Settled { now: Micros(now), written, locked })
+    Ok(Settled { now: Micros(now), written, passed_on, locked })
 }
 
 async fn rewrite(conn: &mut MySqlConnection, rewrites: &[(RowId, &Rewrite)]) -> sqlx::Result<()> {

@@ -114,7 +114,7 @@ async fn a_commit_whose_reply_is_lost_happens_once() {
         let db = Db::new().await;
         let proxy = Proxy::to(&db).await;
         let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
-        let hit = proxy.once("COMMIT; SET autocommit = 1", fault);
+        let hit = proxy.once("mq_handler; COMMIT", fault);
         let handler = |message: Message<u64>| async move {
             let mut tx = message.begin().await?;
             write_effect(&mut tx, message.payload).await?;
