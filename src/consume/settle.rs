@@ -16,14 +16,15 @@ use crate::store::{Change, Fence, Settled, Store};
 const LINGER: Duration = Duration::from_millis(10);
 /// A message weighs 1, and 1 more for each of these, since the binary log repeats its payload.
 const BYTES_PER_WEIGHT: usize = 8 << 10;
+/// Passing a key on is this much more work.
+const ORDERED_WEIGHT: usize = 5;
 const FULL_BATCH: usize = 1000;
-const LARGE_BATCH: usize = 250;
-/// While one write runs, a second begins only for a large batch, or if the first takes this long.
+/// While one write runs, a second begins only for a full batch, or if the first takes this long.
 /// Small batches would otherwise never grow together.
 const SECOND_WRITER_AFTER: Duration = Duration::from_millis(100);
 const LARGEST_BATCH: usize = 2000;
 /// A subscription claims no more while this weight of its outcomes is unwritten.
-pub(super) const MOST_UNSETTLED: usize = 3000;
+pub(super) const MOST_UNSETTLED: usize = 5000;
 /// A row that someone else has locked is tried again after this, and then ever more slowly.
 const FIRST_RETURN: Duration = Duration::from_millis(5);
 const LAST_RETURN: Duration = Duration::from_millis(500);
@@ -55,7 +56,7 @@ impl Verdict {
     }
 
     fn weight(&self) -> usize {
-        1 + self.hold.bytes / BYTES_PER_WEIGHT
+        self.hold.bytes / BYTES_PER_WEIGHT + if self.hold.ordered { ORDERED_WEIGHT } else { 1 }
     }
 
     /// Something else waits for this write: the next of its key, the next suspect or a quick retry.
@@ -129,11 +130,10 @@ impl Settler {
         }
         let before = backlog.weight;
         backlog.weight += verdict.weight();
-        let reached = |weight: usize| before < weight && weight <= backlog.weight;
-        let (large, full) = (reached(LARGE_BATCH), reached(FULL_BATCH));
-        let due = verdict.reached + if urgent || full { Duration::ZERO } else { LINGER };
+        let filled = before < FULL_BATCH && FULL_BATCH <= backlog.weight;
+        let due = verdict.reached + if urgent || filled { Duration::ZERO } else { LINGER };
         backlog.verdicts.push_back(verdict);
-        if large || backlog.due.is_none_or(|before| due < before) {
+        if filled || backlog.due.is_none_or(|before| due < before) {
             backlog.due = Some(backlog.due.map_or(due, |before| before.min(due)));
             self.wake.notify_waiters();
         }
@@ -175,7 +175,7 @@ impl Settler {
                 let mut backlog = self.queue.lock();
                 let now = Instant::now();
                 let returns = backlog.skipped.iter().map(|(due, _)| *due);
-                let second = backlog.writing > 0 && backlog.weight < LARGE_BATCH;
+                let second = backlog.writing > 0 && backlog.weight < FULL_BATCH;
                 let wait = if second { SECOND_WRITER_AFTER } else { Duration::ZERO };
                 let due = returns.chain(backlog.due).min().map(|due| due + wait);
                 if due.is_some_and(|due| due <= now) {
