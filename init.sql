@@ -60,8 +60,10 @@ CREATE TABLE IF NOT EXISTS mq_group (
     topic        VARBINARY(128)  NOT NULL,
     name         VARBINARY(128)  NOT NULL,
     retention_ms BIGINT UNSIGNED NOT NULL COMMENT 'how long done and closed messages stay',
+    paused       TINYINT UNSIGNED NOT NULL DEFAULT 0,
+    removed      INT UNSIGNED    NOT NULL DEFAULT 0 COMMENT 'its id, from its removal until its messages are purged',
     created_at   DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
-    UNIQUE KEY by_name (topic, name)
+    UNIQUE KEY by_name (topic, removed, name)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
 -- Deduplication keys. As a primary key, a duplicate locks no neighbouring keys.
@@ -85,11 +87,38 @@ CREATE TABLE IF NOT EXISTS mq_topic (
     topic VARBINARY(128) NOT NULL PRIMARY KEY
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
+-- Topics that are paused for all their groups.
+CREATE TABLE IF NOT EXISTS mq_paused_topic (
+    topic VARBINARY(128) NOT NULL PRIMARY KEY
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- What each group did in each minute of the last day. Approximate: written with the heartbeat.
+CREATE TABLE IF NOT EXISTS mq_minute (
+    minute   DATETIME        NOT NULL,
+    group_id INT UNSIGNED    NOT NULL,
+    done     BIGINT UNSIGNED NOT NULL,
+    failed   BIGINT UNSIGNED NOT NULL,
+    lag_ms   BIGINT UNSIGNED NOT NULL COMMENT 'the longest wait from due time to handler',
+    PRIMARY KEY (minute, group_id)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- Every change made through the admin API.
+CREATE TABLE IF NOT EXISTS mq_audit (
+    id         BIGINT UNSIGNED NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    created_at DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    who        VARCHAR(255)    NOT NULL,
+    why        TEXT            NOT NULL,
+    action     VARCHAR(32)     NOT NULL,
+    target     TEXT            NOT NULL,
+    messages   BIGINT UNSIGNED NOT NULL DEFAULT 0
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
 -- The heartbeat of each consuming process.
 CREATE TABLE IF NOT EXISTS mq_instance (
     id         BIGINT UNSIGNED NOT NULL PRIMARY KEY,
     host       VARCHAR(255)    NOT NULL,
     pid        INT UNSIGNED    NOT NULL,
+    group_ids  MEDIUMTEXT      NOT NULL COMMENT 'JSON array of the groups that it runs',
     started_at DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
     expires_at DATETIME(6)     NOT NULL
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';

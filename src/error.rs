@@ -39,6 +39,14 @@ pub enum Error {
     #[error("the queue was shut down")]
     ShutDown,
 
+    /// An admin call named a message, topic or group that does not exist.
+    #[error("{0}")]
+    NotFound(String),
+
+    /// An admin change is not allowed in the current state, so nothing changed. The text says why.
+    #[error("{0}")]
+    Refused(String),
+
     /// The server, one of its settings or the schema would break a promise. The text names the cure.
     #[error("{0}")]
     Unsupported(String),

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+pub mod admin;
 mod budget;
 mod config;
 mod consume;
@@ -11,9 +12,11 @@ mod message;
 mod payload;
 mod pulse;
 mod queue;
+mod records;
 mod retry;
 mod send;
 mod store;
+mod telemetry;
 mod time;
 mod topic;
 mod upkeep;
@@ -27,10 +30,11 @@ pub use error::Error;
 pub use failure::Failure;
 pub use message::{DeadLetter, Message};
 pub use payload::{Decode, Encode, Headers, Raw};
+pub use pulse::{Health, LoopHealth};
 pub use queue::Queue;
 pub use retry::{Exponential, Fixed, Retry, Steps};
 pub use send::{InTransaction, Outgoing, SendBuilder, Sent, Tx};
-pub use store::migrate;
+pub use store::{INIT_SQL, migrate};
 pub use topic::{DEFAULT_GROUP, Topic};
 
 /// Compiles the examples in the guides.

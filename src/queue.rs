@@ -2,17 +2,19 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sqlx::MySqlPool;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::admin::Admin;
 use crate::consume::{Instance, Subscriptions};
 use crate::store::Store;
 use crate::{
-    Config, Decode, Encode, Error, InTransaction, Outgoing, SendBuilder, Sent, SubscribeBuilder,
-    Topic, Tx, limits, upkeep,
+    Config, Decode, Encode, Error, Health, InTransaction, Outgoing, SendBuilder, Sent,
+    SubscribeBuilder, Topic, Tx, limits, upkeep,
 };
 
 /// One instance of the queue. Clones are cheap and share it.
@@ -110,6 +112,20 @@ impl Queue {
         let Instance { store, config, .. } = self.instance();
         store.declare(&topic.checked()?, &groups, config.chosen_retention()).await?;
         Ok(())
+    }
+
+    /// Looks into the queue and changes it: search, statistics, resend, close and pause.
+    pub fn admin(&self) -> Admin {
+        Admin { store: self.instance().store.clone() }
+    }
+
+    /// For a readiness probe. It asks the database, and answers within two seconds.
+    pub async fn health(&self) -> Health {
+        let Instance { store, pulses, .. } = self.instance();
+        let ping = tokio::time::timeout(Duration::from_secs(2), store.ping()).await;
+        let ping =
+            ping.unwrap_or_else(|_| Err(std::io::Error::from(std::io::ErrorKind::TimedOut).into()));
+        pulses.health(ping, self.shutdown.is_cancelled())
     }
 
     /// Stops consuming, on every clone. Sending still works.

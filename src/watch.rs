@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
-use crate::store::{Lane, Position, Progress};
+use crate::store::{Kind, Lane, Position, Progress};
 use crate::time::Micros;
 
 /// The pace of the scan for a lane with traffic.
@@ -168,7 +168,7 @@ impl Watch {
             return None;
         }
         state.turn += 1;
-        state.began = from;
+        state.began = if self.lane.kind == Kind::Unsorted { Position::HEAD } else { from };
         Some(Pass { watch: self, from, resume: Some(from) })
     }
 
@@ -188,7 +188,9 @@ impl Watch {
             return None;
         }
         state.scanned = now;
-        Some(Probe { floor: (!from_head).then_some(state.floor), turn: state.turn })
+        // That lane is sorted by id, so a time is no place in it.
+        let floor = if self.lane.kind == Kind::Unsorted { Micros::EARLIEST } else { state.floor };
+        Some(Probe { floor: (!from_head).then_some(floor), turn: state.turn })
     }
 
     /// Takes a scan's answer. `rest` is how long the head should be left alone.

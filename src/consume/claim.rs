@@ -3,17 +3,21 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use std::time::Duration;
+
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::hold::Claim;
 use super::instance::Ticket;
-use super::settle::MOST_UNSETTLED;
 use super::subscription::Subscription;
+use super::verdict::MOST_UNSETTLED;
 use super::waiting::{Delivery, PATIENCE};
 use crate::store::{self, Claimant, Kind, Position, Progress, Row, Window};
+use crate::time::Micros;
 use crate::watch::Watch;
 
+const PAUSE_POLL: Duration = Duration::from_millis(500);
 const BATCH_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 4 << 20;
 
@@ -23,7 +27,7 @@ pub(super) async fn claim(subscription: Arc<Subscription>) {
     let mut sizer = Sizer::default();
     while !subscription.stopped.is_cancelled() {
         let plan = subscription.plan();
-        subscription.release_waiting(plan.batch_wait + PATIENCE);
+        subscription.release_waiting(false);
         let room = subscription.room_for_claim();
         subscription.start_calls();
         let alarm = subscription.waiting.lock().alarm(&plan);
@@ -47,7 +51,7 @@ pub(super) async fn claim(subscription: Arc<Subscription>) {
             () = sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
         }
     }
-    subscription.release_waiting(std::time::Duration::ZERO);
+    subscription.release_waiting(true);
 }
 
 /// Claims from the source with the oldest work. The channel comes last, so it overtakes no backlog.
@@ -88,7 +92,10 @@ async fn from_lane(
     let result = instance.store.claim(&watch.lane, window, subscription.claimant(&ticket)).await;
     match instance.claims.check(result).await {
         None => sizer.learn(None),
-        Some(store::Claim::Shared) => feed.set_groups(&[]),
+        Some(store::Claim::Refused) => {
+            drop(pass);
+            wait_while_paused(subscription).await;
+        }
         Some(store::Claim::Won(rows, progress)) => {
             sizer.learn(Some(&progress));
             pass.finish(&progress);
@@ -97,7 +104,11 @@ async fn from_lane(
                 (Kind::New, None) => feed.channel.forget(rows.iter().map(|row| row.id.id)),
                 _ => {}
             }
-            subscription.accept(rows, Claim::new(subscription, Some(ticket), false, suspect));
+            subscription.accept(
+                rows,
+                progress.now,
+                Claim::new(subscription, Some(ticket), false, suspect),
+            );
         }
     }
 }
@@ -108,14 +119,33 @@ async fn from_channel(subscription: &Arc<Subscription>, room: usize) {
     let (offered, ticket) = (offers.len(), instance.ticket());
     let result =
         instance.store.claim_offers(&feed.topic, offers, subscription.claimant(&ticket)).await;
-    let rows = instance.claims.check(result).await.unwrap_or_default();
+    let (rows, now) = instance.claims.check(result).await.unwrap_or_default();
     if rows.len() < offered {
         // Another instance was quicker, or the topic has a new group. A pass finds out which.
         feed.channel.new.nudge();
     } else {
         feed.channel.new.hurry();
     }
-    subscription.accept(rows, Claim::new(subscription, Some(ticket), false, None));
+    subscription.accept(rows, now, Claim::new(subscription, Some(ticket), false, None));
+}
+
+/// Finds out why a claim was refused, and stays here for as long as the group may not claim.
+async fn wait_while_paused(subscription: &Subscription) {
+    let Subscription { feed, instance, .. } = subscription;
+    loop {
+        if let Some(groups) = instance.claims.check(instance.store.groups(&feed.topic).await).await
+        {
+            feed.set_groups(&groups.iter().map(|group| group.id).collect::<Vec<_>>());
+            if groups.iter().any(|group| group.id == subscription.group && !group.paused) {
+                return;
+            }
+            subscription.release_waiting(true);
+            feed.channel.clear();
+        }
+        if timeout(PAUSE_POLL, subscription.stopped.cancelled()).await.is_ok() {
+            return;
+        }
+    }
 }
 
 impl Subscription {
@@ -143,18 +173,20 @@ impl Subscription {
         }
     }
 
-    fn accept(&self, rows: Vec<Row>, claim: Arc<Claim>) {
+    fn accept(&self, rows: Vec<Row>, now: Micros, claim: Arc<Claim>) {
         let since = Instant::now();
         self.waiting.lock().extend(rows.into_iter().map(|row| Delivery {
             hold: claim.hold(&row),
             _spent: self.instance.ahead.spend(row.content.bytes()),
+            lag: now.since(row.execute_at.max(row.created_at)),
             row,
             since,
         }));
     }
 
-    pub(super) fn release_waiting(&self, longer_than: std::time::Duration) {
-        let stale = self.waiting.lock().take_stale(longer_than);
+    pub(super) fn release_waiting(&self, all: bool) {
+        let plan = self.plan();
+        let stale = self.waiting.lock().take_stale(&plan, all);
         for delivery in stale {
             self.instance.settler.submit(delivery.hold.release());
         }
@@ -181,7 +213,7 @@ impl Sizer {
     /// Takes a pass's progress, or `None` if it failed, perhaps by taking too long.
     pub(super) fn learn(&mut self, progress: Option<&Progress>) {
         match progress {
-            None => *self = Self::default(),
+            None => self.rows = (self.rows / 2).clamp(1, Self::default().rows),
             Some(Progress { rows: 0, .. }) => {}
             Some(Progress { rows, bytes, .. }) => {
                 let fit = BATCH_BYTES / (bytes / rows).max(1);

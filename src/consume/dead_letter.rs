@@ -46,12 +46,21 @@ async fn run_once(subscription: &Arc<Subscription>, sizer: &mut Sizer) {
     let window = sizer.window(pass.from, plan.concurrency.min(MOST_AT_ONCE));
     let result =
         instance.store.claim(&callbacks.lane, window, subscription.claimant(&ticket)).await;
-    let Some(store::Claim::Won(rows, progress)) = instance.claims.check(result).await else {
+    let Some(store::Claim::Won(mut rows, progress)) = instance.claims.check(result).await else {
         return;
     };
     sizer.learn(Some(&progress));
     pass.finish(&progress);
     let claim = Claim::new(subscription, Some(ticket), true, None);
+    if let Some(suspect) =
+        rows.iter().position(|row| row.counts.crashes >= plan::CRASHES_TO_SUSPECT)
+    {
+        // It runs alone, and the others are given back first, so that its crash is not theirs.
+        let alone = vec![rows.swap_remove(suspect)];
+        let others = std::mem::replace(&mut rows, alone);
+        let released = others.iter().map(|row| claim.hold(row).release()).collect();
+        instance.claims.check(instance.write(released).await).await;
+    }
     join_all(
         rows.into_iter().map(|row| call(subscription, &plan, callback, claim.hold(&row), row)),
     )

@@ -28,7 +28,8 @@ pub(super) struct Claim {
     /// The claim is for dead-letter callbacks.
     in_callback: bool,
     suspect: Option<OwnedSemaphorePermit>,
-    ticket: Option<Arc<Ticket>>,
+    /// `None` for a stray that is being taken back.
+    pub(super) ticket: Option<Arc<Ticket>>,
     _task: TaskTrackerToken,
 }
 
@@ -88,6 +89,10 @@ impl Hold {
         Verdict::new(self, change)
     }
 
+    pub(super) fn is_safe(&self) -> bool {
+        self.claim.ticket.as_ref().is_some_and(|ticket| ticket.is_safe())
+    }
+
     pub(super) fn is_suspect(&self) -> bool {
         self.claim.suspect.is_some()
     }
@@ -96,23 +101,24 @@ impl Hold {
     pub(super) fn settled(&self, change: &Change, settled: &Settled) {
         let (subscription, now) = (&self.claim.subscription, settled.now);
         let Change::Rewrite(rewrite) = change else {
+            subscription.meter.done();
             return match settled.passed_on.get(&self.fence.row) {
                 Some(next) => subscription.ready.expect(*next, now),
-                None => self.done(),
+                None => self.pass_key(),
             };
         };
         let due = rewrite.delay.map_or(self.execute_at, |delay| now.plus(delay));
         match rewrite.next {
             Next::Pending => subscription.ready.expect(due, now),
             Next::Suspect => subscription.suspects.expect(due, now),
-            Next::DeadMovingOn if self.ordered => self.done(),
+            Next::DeadMovingOn if self.ordered => self.pass_key(),
             _ if rewrite.counts.callbacks_left > 0 => subscription.callbacks.expect(due, now),
             _ => {}
         }
-        if matches!(rewrite.next, Next::Dead | Next::DeadMovingOn)
-            && let Some(reason) = &rewrite.failure
-            && let Some(repeats) = subscription.death_log.admit()
-        {
+        let Some(reason) = &rewrite.failure else { return };
+        let dead = matches!(rewrite.next, Next::Dead | Next::DeadMovingOn);
+        subscription.meter.failed(dead);
+        if dead && let Some(repeats) = subscription.death_log.admit() {
             let (topic, group) = (&*subscription.feed.topic, &*subscription.name);
             tracing::error!(
                 topic,
@@ -126,7 +132,7 @@ impl Hold {
     }
 
     /// The message has finished, so its ordering key can pass on.
-    pub(super) fn done(&self) {
+    pub(super) fn pass_key(&self) {
         if self.ordered {
             self.claim.subscription.feed.handover.nudge();
         }

@@ -8,13 +8,15 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+use super::meter::Meters;
 use super::scan::Scan;
-use super::settle::{self, Settler, Verdict};
+use super::settle::{self, Settler};
+use super::{Verdict, plan};
 use crate::Config;
 use crate::budget::Budget;
-use crate::pulse::Pulse;
+use crate::pulse::{Pulse, Pulses};
 use crate::send::Outbox;
-use crate::store::{Fence, Store};
+use crate::store::{Fence, Store, Stray};
 
 #[derive(Debug)]
 pub(crate) struct Instance {
@@ -24,19 +26,23 @@ pub(crate) struct Instance {
     pub(crate) store: Arc<Store>,
     pub(crate) outbox: Arc<Outbox>,
     /// Until when the last heartbeat keeps others away from our claims.
-    pub(crate) alive_until: watch::Sender<Instant>,
+    alive_until: watch::Sender<Instant>,
+    /// Goes up when a heartbeat comes too late, after which older claims may be gone.
+    term: AtomicU64,
     /// The tokens of the claims that are in memory.
     pub(crate) tokens: DashSet<u64>,
     /// Handlers that have run for a while, and what cancels each.
     pub(crate) long_runs: DashMap<Fence, CancellationToken>,
+    pub(crate) pulses: Pulses,
+    pub(crate) meters: Meters,
     pub(super) scan: Scan,
     pub(super) settler: Settler,
     /// The bytes that are claimed and not yet started.
     pub(super) ahead: Arc<Budget>,
     /// One suspect at a time, so that a crash points at one message.
     pub(super) suspect: Arc<Semaphore>,
-    pub(super) claims: Pulse,
-    pub(super) routing: Pulse,
+    pub(super) claims: Arc<Pulse>,
+    pub(super) routing: Arc<Pulse>,
     next_token: AtomicU64,
 }
 
@@ -44,6 +50,7 @@ pub(crate) struct Instance {
 #[derive(Debug)]
 pub(crate) struct Ticket {
     pub(super) token: u64,
+    term: u64,
     instance: Arc<Instance>,
 }
 
@@ -51,21 +58,25 @@ impl Instance {
     pub(crate) fn new(config: Config, store: Arc<Store>) -> Arc<Self> {
         // 62 random bits each. Other languages' drivers are happier below 2^63.
         let random = || uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 2);
+        let pulses = Pulses::default();
         Arc::new(Self {
             id: random(),
             outbox: Arc::new(Outbox::new(store.clone(), &config)),
             store,
             alive_until: watch::Sender::new(Instant::now()),
+            term: AtomicU64::new(0),
             tokens: DashSet::new(),
             long_runs: DashMap::new(),
-            scan: Scan::default(),
-            settler: Settler::default(),
+            scan: Scan::new(pulses.add("scan")),
+            settler: Settler::new(pulses.add("settle")),
             ahead: Budget::new(config.channel_bytes),
             suspect: Arc::new(Semaphore::new(1)),
-            claims: Pulse::new("claim"),
-            routing: Pulse::new("route"),
+            claims: pulses.add("claim"),
+            routing: pulses.add("route"),
             next_token: AtomicU64::new(random()),
             config,
+            pulses,
+            meters: Meters::default(),
         })
     }
 
@@ -85,6 +96,23 @@ impl Instance {
         Ok(settle::write(&self.store, &verdicts).await?.written.iter().flatten().count())
     }
 
+    /// Gives back claims of subscriptions that have ended.
+    pub(crate) async fn release(&self, strays: &[Stray]) -> sqlx::Result<()> {
+        if !strays.is_empty() {
+            let fences: Vec<Fence> = strays.iter().map(|stray| stray.fence).collect();
+            self.store
+                .settle(&fences, |index| plan::release(strays[index].counts, strays[index].dead))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Takes note of a heartbeat.
+    pub(crate) fn renew(&self, until: Instant) {
+        self.term.fetch_add(u64::from(!self.is_alive()), Relaxed);
+        self.alive_until.send_replace(until);
+    }
+
     pub(crate) fn close(&self) {
         self.settler.close();
     }
@@ -94,7 +122,7 @@ impl Instance {
         let token = self.next_token.fetch_add(1, Relaxed);
         self.tokens.insert(token);
         let instance = self.clone();
-        Arc::new(Ticket { token, instance })
+        Arc::new(Ticket { token, term: self.term.load(Relaxed), instance })
     }
 
     pub(super) fn is_alive(&self) -> bool {
@@ -106,11 +134,18 @@ impl Instance {
         let mut until = self.alive_until.subscribe();
         let _ = until.wait_for(|until| *until > Instant::now()).await;
     }
+}
 
-    /// Waits until the heartbeat has lapsed.
+impl Ticket {
+    /// The heartbeat has not lapsed since the claim, so nobody can have taken it.
+    pub(super) fn is_safe(&self) -> bool {
+        self.instance.is_alive() && self.instance.term.load(Relaxed) == self.term
+    }
+
+    /// Waits until it is not safe.
     pub(super) async fn lapsed(&self) {
-        while self.is_alive() {
-            let until = *self.alive_until.borrow();
+        while self.is_safe() {
+            let until = *self.instance.alive_until.borrow();
             sleep_until(until).await;
         }
     }

@@ -9,7 +9,7 @@ use crate::store::{Change, Counts, Next, Rewrite};
 use crate::{Failure, Retry};
 
 /// After this many crashes a message runs apart from the other suspects.
-const CRASHES_TO_SUSPECT: u8 = 2;
+pub(super) const CRASHES_TO_SUSPECT: u8 = 2;
 const CRASHES_TO_DEAD: u8 = 5;
 /// The wait after a failure that an outage explains.
 const AFTER_OUTAGE: Duration = Duration::from_secs(1);

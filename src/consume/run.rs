@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -14,7 +15,7 @@ use super::waiting::Delivery;
 use super::{Hold, Instance, Verdict};
 use crate::send::{Ending, Settlement};
 use crate::store::{Change, Fence, Row, Settles};
-use crate::{Failure, Headers, Message};
+use crate::{Failure, Headers, Message, telemetry};
 
 const UNFINISHED: &str = "the handler returned Ok, but the transaction from `message.begin()` \
     was neither committed nor rolled back, so its writes were lost";
@@ -28,7 +29,7 @@ impl Subscription {
     }
 
     fn next_call(&self) -> Option<(Arc<Plan>, Vec<Delivery>)> {
-        if self.stopped.is_cancelled() || !self.instance.is_alive() {
+        if self.stopped.is_cancelled() {
             return None;
         }
         let plan = self.plan();
@@ -41,8 +42,10 @@ impl Subscription {
 async fn work(subscription: Arc<Subscription>, mut plan: Arc<Plan>, mut batch: Vec<Delivery>) {
     loop {
         let (began, count) = (Instant::now(), batch.len());
-        call(&subscription, &plan, batch).await;
-        subscription.waiting.lock().finish(began.elapsed(), count);
+        call(&subscription, &plan, batch, began).await;
+        let took = began.elapsed();
+        subscription.meter.handled(took);
+        subscription.waiting.lock().finish(took, count);
         let next = subscription.next_call();
         if next.is_none() || subscription.waiting.lock().room(&plan) != (0, 0) {
             subscription.room.notify_one();
@@ -54,15 +57,21 @@ async fn work(subscription: Arc<Subscription>, mut plan: Arc<Plan>, mut batch: V
     }
 }
 
-async fn call(subscription: &Subscription, plan: &Plan, batch: Vec<Delivery>) {
+async fn call(subscription: &Subscription, plan: &Plan, batch: Vec<Delivery>, began: Instant) {
     let instance = &subscription.instance;
     let span = span(subscription, &batch);
     let mut holds = Vec::with_capacity(batch.len());
     let mut messages = Vec::with_capacity(batch.len());
-    for Delivery { hold, row, .. } in batch {
+    let alone = batch.len() == 1;
+    for Delivery { hold, row, since, lag, .. } in batch {
+        subscription.meter.started(lag + began.saturating_duration_since(since));
         let settles = Settles { fence: hold.fence, spares: subscription.spares.clone() };
         let settlement = Settlement::new(settles, instance.outbox.clone());
-        messages.push(message(subscription, row, settlement.clone()));
+        let message = message(subscription, row, settlement.clone());
+        if let Ok(message) = &message {
+            telemetry::link(&span, &message.headers, alone);
+        }
+        messages.push(message);
         holds.push((hold, settlement));
     }
 
@@ -90,7 +99,8 @@ async fn call(subscription: &Subscription, plan: &Plan, batch: Vec<Delivery>) {
                         )
                     });
                 }
-                hold.done();
+                subscription.meter.done();
+                hold.pass_key();
             }
             (_, None) => instance.settler.submit(hold.release()),
             (ending, Some(outcome)) => {
@@ -139,6 +149,8 @@ pub(super) async fn unless_cancelled<T>(
     work: impl Future<Output = T>,
 ) -> Option<T> {
     let instance = &subscription.instance;
+    let ordered =
+        holds.iter().find(|hold| hold.ordered).and_then(|hold| hold.claim.ticket.as_ref());
     let mut work = Box::pin(work);
     let output = tokio::select! {
         biased;
@@ -146,7 +158,7 @@ pub(super) async fn unless_cancelled<T>(
         () = subscription.cancelled.cancelled() => None,
         () = claim_lost(instance, holds) => None,
         // Others will take the key, and must not find this handler still at work.
-        () = instance.lapsed(), if holds.iter().any(|hold| hold.ordered) => None,
+        Some(()) = OptionFuture::from(ordered.map(|ticket| ticket.lapsed())) => None,
     };
     // The handler's destructors are users' code too.
     let _ = catch_unwind(AssertUnwindSafe(|| drop(work)));

@@ -24,16 +24,14 @@ const LONGEST_REST: Duration = Duration::from_secs(10);
 pub(super) struct Scan {
     watches: Mutex<Vec<Weak<Watch>>>,
     wake: Arc<Notify>,
-    pulse: Pulse,
-}
-
-impl Default for Scan {
-    fn default() -> Self {
-        Self { watches: Mutex::default(), wake: Arc::default(), pulse: Pulse::new("scan") }
-    }
+    pulse: Arc<Pulse>,
 }
 
 impl Scan {
+    pub(super) fn new(pulse: Arc<Pulse>) -> Self {
+        Self { watches: Mutex::default(), wake: Arc::default(), pulse }
+    }
+
     /// Scans the lane, at least every `idle`, for as long as the watch is kept.
     pub(super) fn watch(&self, lane: Lane, idle: Duration) -> Arc<Watch> {
         let watch = Arc::new(Watch::new(lane, idle, self.wake.clone()));

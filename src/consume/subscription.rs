@@ -1,7 +1,7 @@
 //! One group of one topic, within one instance.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::feed::{Feed, RARELY};
+use super::meter::Meter;
 use super::plan::Plan;
 use super::waiting::Waiting;
 use super::{Instance, claim, dead_letter};
@@ -33,6 +34,8 @@ pub(crate) struct Subscription {
     pub(super) waiting: Mutex<Waiting>,
     /// The weight of what has been handled and is not yet written.
     pub(super) unsettled: AtomicUsize,
+    /// Its last settle failed by itself, so its outcomes stay out of the shared batches.
+    pub(super) held_up: AtomicBool,
     /// Tells the claim loop that there may be room for more.
     pub(super) room: Notify,
     /// Nothing more is claimed or started.
@@ -41,6 +44,7 @@ pub(crate) struct Subscription {
     pub(super) cancelled: CancellationToken,
     /// Counts its loops, its workers and its unsettled claims.
     pub(super) tasks: TaskTracker,
+    pub(super) meter: Arc<Meter>,
     pub(super) spares: Arc<Spares>,
     pub(super) failure_log: Throttle,
     pub(super) death_log: Throttle,
@@ -58,12 +62,14 @@ impl Subscription {
             instance: instance.clone(),
             feed: feed.clone(),
             group,
+            meter: instance.meters.add(group, &feed.topic, &name),
             name,
             ready: watch(Kind::Ready, 1),
             suspects: watch(Kind::Suspect, RARELY),
             callbacks: watch(Kind::Callback, RARELY),
             waiting: Mutex::default(),
             unsettled: AtomicUsize::new(0),
+            held_up: AtomicBool::new(false),
             room: Notify::new(),
             stopped: CancellationToken::new(),
             cancelled: CancellationToken::new(),
@@ -96,7 +102,7 @@ impl Subscription {
     /// cancels the rest, and waits until all of it is written.
     pub(super) async fn end(self: Arc<Self>) {
         self.stopped.cancel();
-        self.release_waiting(Duration::ZERO);
+        self.release_waiting(true);
         self.tasks.close();
         if timeout(self.instance.config.shutdown_grace, self.tasks.wait()).await.is_ok() {
             return;

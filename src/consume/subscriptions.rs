@@ -1,12 +1,13 @@
 //! Adding, replacing and ending the subscriptions of one queue.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
 use tokio_util::task::TaskTracker;
 
 use super::Instance;
@@ -20,7 +21,7 @@ use crate::store::GroupId;
 pub(crate) struct Subscriptions {
     pub(crate) instance: Arc<Instance>,
     state: Mutex<State>,
-    /// Turns true with the first subscription, since a queue that only sends needs no heartbeat.
+    /// Set with each change. It is false until the first, since a sender needs no heartbeat.
     consuming: watch::Sender<bool>,
     ending: TaskTracker,
 }
@@ -28,6 +29,8 @@ pub(crate) struct Subscriptions {
 #[derive(Debug, Default)]
 struct State {
     feeds: HashMap<Arc<str>, Arc<Feed>>,
+    /// Groups that this instance has left. A claim whose reply was lost may still be there.
+    left: HashSet<GroupId>,
     shut_down: bool,
     /// Subscriptions keep a queue running after its last handle is dropped.
     keep_alive: Option<Arc<Subscriptions>>,
@@ -76,43 +79,59 @@ impl Subscriptions {
         self.state.lock().existing(&request)?;
         let names = std::slice::from_ref(&request.group);
         let groups = self.instance.store.declare(&request.topic, names, request.retention).await?;
-        let group = groups.iter().find(|(_, name)| *name == request.group);
-        let (group, _) = *group.ok_or(sqlx::Error::RowNotFound)?;
+        let group = groups.iter().find(|group| group.name == request.group);
+        let group = group.ok_or(sqlx::Error::RowNotFound)?.id;
 
         // Nothing below awaits, so a dropped future leaves no half of a subscription.
         let mut state = self.state.lock();
         if let Some(existing) = state.existing(&request)? {
-            existing.replace(request.plan);
-            return Ok(());
+            if existing.group == group {
+                existing.replace(request.plan);
+                return Ok(());
+            }
+            // Its group was removed, and this is a new one of the same name.
+            self.end(&mut state, &request.topic, &request.group);
         }
+        state.left.remove(&group);
         state.keep_alive = Some(self.clone());
         self.consuming.send_replace(true);
         let feed = state.feeds.entry(request.topic.clone());
         let feed = feed.or_insert_with(|| Feed::start(&self.instance, request.topic));
         feed.add(Subscription::start(feed, group, request.group, request.plan));
-        feed.set_groups(&groups.iter().map(|(id, _)| *id).collect::<Vec<GroupId>>());
+        feed.set_groups(&groups.iter().map(|group| group.id).collect::<Vec<GroupId>>());
         Ok(())
     }
 
     /// Ends one subscription gracefully. Returns whether there was one.
     pub(crate) async fn remove(&self, topic: &str, group: &str) -> bool {
-        let ending = {
-            let mut state = self.state.lock();
-            let Some(feed) = state.feeds.get(topic) else {
-                return false;
-            };
-            let Some(subscription) = feed.remove(group) else {
-                return false;
-            };
-            if feed.subscriptions().is_empty() {
-                feed.stop();
-                state.feeds.remove(topic);
-            }
-            // In a task, because the caller may be one of the handlers that this cancels.
-            self.ending.spawn(subscription.end())
+        let Some(ending) = self.end(&mut self.state.lock(), topic, group) else {
+            return false;
         };
         let _ = ending.await;
         true
+    }
+
+    pub(crate) fn end_removed(&self, subscription: &Subscription) {
+        let (topic, group) = (&*subscription.feed.topic, &*subscription.name);
+        let mut state = self.state.lock();
+        if !subscription.stopped.is_cancelled() {
+            tracing::error!(topic, group, "the group was removed, so its subscription ends");
+            self.end(&mut state, topic, group);
+        }
+    }
+
+    /// In a task, because the caller may be one of the handlers that this cancels.
+    fn end(&self, state: &mut State, topic: &str, group: &str) -> Option<JoinHandle<()>> {
+        let feed = state.feeds.get(topic)?;
+        let subscription = feed.remove(group)?;
+        subscription.stopped.cancel();
+        if feed.subscriptions().is_empty() {
+            feed.stop();
+            state.feeds.remove(topic);
+        }
+        state.left.insert(subscription.group);
+        self.consuming.send_replace(true);
+        Some(self.ending.spawn(subscription.end()))
     }
 
     /// Ends every subscription, and takes no more.
@@ -127,6 +146,10 @@ impl Subscriptions {
         join_all(subscriptions.into_iter().map(Subscription::end)).await;
         self.ending.close();
         self.ending.wait().await;
+    }
+
+    pub(crate) fn left(&self) -> Vec<GroupId> {
+        self.state.lock().left.iter().copied().collect()
     }
 
     pub(crate) fn by_group(&self) -> HashMap<GroupId, Arc<Subscription>> {

@@ -21,7 +21,15 @@ pub(super) struct Delivery {
     pub(super) hold: Hold,
     pub(super) row: Row,
     pub(super) since: Instant,
+    /// How long it had been due by then.
+    pub(super) lag: Duration,
     pub(super) _spent: Spent,
+}
+
+impl Delivery {
+    fn is_stale(&self, plan: &Plan, now: Instant) -> bool {
+        now - self.since >= plan.batch_wait + PATIENCE || !self.hold.is_safe()
+    }
 }
 
 #[derive(Debug, Default)]
@@ -75,7 +83,7 @@ impl Waiting {
     /// Takes the messages for one call, if a call may start now.
     pub(super) fn start(&mut self, plan: &Plan, now: Instant) -> Option<Vec<Delivery>> {
         let first = self.deliveries.front()?;
-        if self.running >= plan.concurrency || now - first.since > plan.batch_wait + PATIENCE {
+        if self.running >= plan.concurrency || first.is_stale(plan, now) {
             return None;
         }
         // A suspect runs alone, so that it takes no batch down with it.
@@ -105,9 +113,10 @@ impl Waiting {
         })
     }
 
-    /// Takes everything, if the first message has waited `longer_than`.
-    pub(super) fn take_stale(&mut self, longer_than: Duration) -> VecDeque<Delivery> {
-        if self.deliveries.front().is_none_or(|first| first.since.elapsed() < longer_than) {
+    /// Takes everything, if `all` or if the first message has waited too long or may be gone.
+    pub(super) fn take_stale(&mut self, plan: &Plan, all: bool) -> VecDeque<Delivery> {
+        if self.deliveries.front().is_none_or(|first| !all && !first.is_stale(plan, Instant::now()))
+        {
             return VecDeque::new();
         }
         self.forget_pace();

@@ -71,6 +71,7 @@ impl Outbox {
                 (stored.await?, None)
             }
         };
+        crate::telemetry::sent(topic, stored.iter().filter(|(_, duplicate)| !duplicate).count());
         // A transaction belongs to the database of the queue that began it.
         let outbox = tx.as_ref().map_or(self, |tx| &tx.outbox);
         if let Some(channel) = outbox.channels.get(topic).map(|channel| channel.clone()) {

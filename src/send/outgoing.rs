@@ -92,13 +92,14 @@ impl<T> fmt::Debug for Outgoing<T> {
 }
 
 impl Options {
-    pub(super) fn check(self, max_payload_bytes: usize) -> Result<Draft, Error> {
+    pub(super) fn check(mut self, max_payload_bytes: usize) -> Result<Draft, Error> {
         let refuse = |reason: &str| Error::InvalidInput(reason.into());
         let unencodable =
             |error| refuse(&format!("the message cannot be written as JSON: {error}"));
 
         let payload = self.payload.map_err(unencodable)?;
         check_bytes("payload", payload.len(), 0..=max_payload_bytes)?;
+        crate::telemetry::inject(&mut self.headers);
         let headers = (!self.headers.is_empty()).then(|| serde_json::to_string(&self.headers));
         let headers = headers.transpose().map_err(unencodable)?;
         let header_bytes = headers.as_ref().map_or(0, String::len);

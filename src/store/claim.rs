@@ -1,11 +1,14 @@
 //! The compare-and-swap from pending to running.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 
-use sqlx::MySqlConnection;
+use sqlx::{AssertSqlSafe, MySqlConnection};
 
+use super::failures::LAST_ERROR;
+use super::groups::PAUSED;
 use super::rows::{self, BY_ID, matching};
-use super::sql::{NOW, execute, fetch, get, join, literal, micros, text};
+use super::sql::{NOW, NOW_MICROS, execute, fetch, get, join, literal, text};
 use super::{Content, Counts, GroupId, Kind, Lane, Progress, Row, RowId, Store, Window};
 use crate::time::Micros;
 
@@ -22,8 +25,8 @@ pub(crate) struct Claimant {
 #[derive(Debug)]
 pub(crate) enum Claim {
     Won(Vec<Row>, Progress),
-    /// The topic's new messages are not for this group alone, so they must be routed.
-    Shared,
+    /// The group is paused or removed, or the topic's new messages are not for it alone.
+    Refused,
 }
 
 /// A committed message whose content is already in memory.
@@ -48,14 +51,21 @@ impl Claimant {
             _ => format!("owner = {owner}, token = {token}, {claim}"),
         }
     }
+}
 
-    /// Evaluated after the rows were seen committed, so no group that came before them is missed.
-    fn is_only_group(&self, topic: &str) -> String {
-        let (topic, group) = (literal(topic), self.group.0);
-        format!(
-            "(SELECT MIN(g.id) = {group} AND MAX(g.id) = {group} FROM mq_group g WHERE g.topic = {topic})"
-        )
+impl Offer {
+    fn row(&self) -> RowId {
+        RowId { copy: 0, id: self.id }
     }
+}
+
+/// The group is not paused or removed and, for new messages, is the topic's only one. It is evaluated
+/// after the rows were seen committed, so no group that came before them is missed.
+fn may_claim(group: impl Display, topic: impl Display, kind: Kind) -> String {
+    let quantifier = if kind == Kind::New { "MIN" } else { "MAX" };
+    format!(
+        "(SELECT {quantifier}(g.id = {group} AND NOT {PAUSED}) FROM mq_group g WHERE g.topic = {topic} AND g.removed = 0)"
+    )
 }
 
 impl Store {
@@ -69,54 +79,94 @@ impl Store {
         self.work.run(|conn| Box::pin(claim(conn, lane, window, by))).await
     }
 
-    /// Claims new messages by id, in one round trip. Returns those that nobody else had taken.
+    /// Claims new messages by id, in one round trip. Returns those that nobody else had taken,
+    /// and the database's time.
     pub(crate) async fn claim_offers(
         &self,
         topic: &str,
         offers: Vec<Offer>,
         by: Claimant,
-    ) -> sqlx::Result<Vec<Row>> {
-        let row = |offer: &Offer| RowId { copy: 0, id: offer.id };
-        let sends = offers.chunk_by(|a, b| a.nonce == b.nonce).filter_map(|send| {
-            let rows = matching(send.iter().map(row))?;
-            Some(format!("({rows} AND token = {})", send[0].nonce))
-        });
-        let Some(all) = matching(offers.iter().map(row)) else {
-            return Ok(Vec::new());
+    ) -> sqlx::Result<(Vec<Row>, Micros)> {
+        let won = match &offers[..] {
+            [offer] => self.work.run(|conn| Box::pin(claim_one(conn, topic, offer, by))).await?,
+            _ => self.work.run(|conn| Box::pin(claim_many(conn, topic, &offers, by))).await?,
         };
-        let sql = format!(
-            "UPDATE {BY_ID} SET {set} WHERE ({sends}) AND status = 0 AND lane = {new}
-                AND execute_at <= {NOW} AND {only};
-            SELECT id, {created}, {due} FROM {BY_ID} WHERE {all} AND token = {token}",
-            set = by.assignments(Kind::New),
-            sends = join(sends, " OR "),
-            new = Kind::New,
-            only = by.is_only_group(topic),
-            created = micros("created_at"),
-            due = micros("execute_at"),
-            token = by.token,
-        );
-        let mut won = HashMap::new();
-        for found in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
-            won.insert(get::<u64>(&found, 0)?, (get(&found, 1)?, get(&found, 2)?));
-        }
+        let (mut due, now) = won;
         // Newest first: of two offers with one id, the later is the one that survived a failover.
         let claimed = offers.into_iter().rev().filter_map(|offer| {
-            let (created_at, execute_at) = won.remove(&offer.id)?;
+            let sent_at = due.remove(&offer.id)?;
             Some(Row {
-                id: row(&offer),
+                id: offer.row(),
                 group: by.group,
                 counts: Counts::default(),
-                created_at: Micros(created_at),
-                execute_at: Micros(execute_at),
+                created_at: sent_at,
+                execute_at: sent_at,
                 content: offer.content,
                 reason: None,
             })
         });
         let mut claimed: Vec<Row> = claimed.collect();
         claimed.reverse();
-        Ok(claimed)
+        Ok((claimed, now))
     }
+}
+
+/// The due time of each message that was won, and the database's time.
+type Won = (HashMap<u64, Micros>, Micros);
+
+/// The usual hand-off, which decides the latency: prepared, and with its answer in the OK packet.
+async fn claim_one(
+    conn: &mut MySqlConnection,
+    topic: &str,
+    offer: &Offer,
+    by: Claimant,
+) -> sqlx::Result<Won> {
+    let sql = format!(
+        "UPDATE {BY_ID} SET owner = ?, token = ?, stage = ?, group_id = ?, status = 1, updated_at = {NOW}
+        WHERE id = ? AND copy = 0 AND token = ? AND status = 0 AND lane = {new} AND execute_at <= {NOW}
+            AND LAST_INSERT_ID(lane_at) > 0 AND {allowed}",
+        new = Kind::New,
+        allowed = may_claim("?", "?", Kind::New),
+    );
+    let stage = if by.slow { Kind::Running } else { Kind::New };
+    let claim = sqlx::query(AssertSqlSafe(sql))
+        .bind(by.owner)
+        .bind(by.token)
+        .bind(stage as u8)
+        .bind(by.group.0);
+    let claim = claim.bind(offer.id).bind(offer.nonce).bind(by.group.0).bind(topic.as_bytes());
+    let result = claim.execute(conn).await?;
+    let due = Micros(result.last_insert_id().cast_signed());
+    Ok(((result.rows_affected() == 1).then_some((offer.id, due)).into_iter().collect(), due))
+}
+
+async fn claim_many(
+    conn: &mut MySqlConnection,
+    topic: &str,
+    offers: &[Offer],
+    by: Claimant,
+) -> sqlx::Result<Won> {
+    let sends = offers.chunk_by(|a, b| a.nonce == b.nonce).filter_map(|send| {
+        Some(format!("({} AND token = {})", matching(send.iter().map(Offer::row))?, send[0].nonce))
+    });
+    let Some(all) = matching(offers.iter().map(Offer::row)) else {
+        return Ok(Won::default());
+    };
+    let sql = format!(
+        "UPDATE {BY_ID} SET {set} WHERE ({sends}) AND status = 0 AND lane = {new} AND execute_at <= {NOW} AND {allowed};
+        SELECT id, lane_at, {NOW_MICROS} FROM {BY_ID} WHERE {all} AND token = {token}",
+        set = by.assignments(Kind::New),
+        sends = join(sends, " OR "),
+        new = Kind::New,
+        allowed = may_claim(by.group.0, literal(topic), Kind::New),
+        token = by.token,
+    );
+    let mut won = Won::default();
+    for row in fetch(conn, sql).await? {
+        won.0.insert(get(&row, 0)?, Micros(get(&row, 1)?));
+        won.1 = Micros(get(&row, 2)?);
+    }
+    Ok(won)
 }
 
 async fn claim(
@@ -131,28 +181,25 @@ async fn claim(
         return Ok(Claim::Won(taken, progress));
     };
     let guard = match lane.kind {
-        Kind::New => format!("status = 0 AND {}", by.is_only_group(&lane.topic)),
         Kind::Callback => {
             read_reasons(conn, &mut taken).await?;
             "status = 3".to_owned()
         }
-        _ => "status = 0".to_owned(),
+        kind => format!("status = 0 AND {}", may_claim(by.group.0, literal(&*lane.topic), kind)),
     };
     let set = by.assignments(lane.kind);
     let sql = format!("UPDATE {BY_ID} SET {set} WHERE {rows} AND {guard}; COMMIT");
     // The rows are locked, so the guard passes for all or for none.
     Ok(match execute(conn, sql).await? {
-        0 => Claim::Shared,
+        0 => Claim::Refused,
         _ => Claim::Won(taken, progress),
     })
 }
 
 async fn read_reasons(conn: &mut MySqlConnection, dead: &mut [Row]) -> sqlx::Result<()> {
-    let newest =
-        "IF(JSON_VALID(failures), JSON_UNQUOTE(JSON_EXTRACT(failures, '$[0].error')), NULL)";
     let mut reasons = HashMap::new();
     let ids: Vec<RowId> = dead.iter().map(|row| row.id).collect();
-    for row in rows::read(conn, newest, ids, "").await? {
+    for row in rows::read(conn, LAST_ERROR, ids, "").await? {
         reasons.insert(RowId::read(&row)?, text(&row, 2)?);
     }
     for row in dead {

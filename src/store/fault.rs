@@ -30,7 +30,7 @@ pub(super) fn is_disconnect(error: &sqlx::Error) -> bool {
         || matches!(number(error), Some(1053 | 1927 | 4031 | 1159 | 1161))
 }
 
-pub(super) fn is_outage(error: &sqlx::Error) -> bool {
+pub(crate) fn is_outage(error: &sqlx::Error) -> bool {
     is_read_only(error) || is_disconnect(error)
 }
 

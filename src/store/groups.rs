@@ -1,5 +1,6 @@
 //! The consumer groups of each topic.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use sqlx::MySqlConnection;
@@ -16,14 +17,40 @@ impl GroupId {
     pub(crate) const NONE: Self = Self(0);
 }
 
+#[derive(Clone, Debug)]
+pub(crate) struct Group {
+    pub(crate) id: GroupId,
+    pub(crate) name: String,
+    /// By itself, or with its topic.
+    pub(crate) paused: bool,
+}
+
+/// Of a row `g` of `mq_group`.
+pub(super) const PAUSED: &str =
+    "(g.paused = 1 OR EXISTS (SELECT 1 FROM mq_paused_topic p WHERE p.topic = g.topic))";
+
 impl Store {
+    /// The topic's groups, oldest first.
+    pub(crate) async fn groups(&self, topic: &str) -> sqlx::Result<Vec<Group>> {
+        self.work.run(|conn| Box::pin(named(conn, topic))).await
+    }
+
+    /// Those of the groups that have been removed.
+    pub(crate) async fn removed_groups(&self, groups: &[GroupId]) -> sqlx::Result<Vec<GroupId>> {
+        let ids = list(groups.iter().map(|group| group.0).chain([0]));
+        let sql = format!("SELECT id FROM mq_group WHERE id IN ({ids}) AND removed = 0");
+        let rows = self.work.run(|conn| Box::pin(fetch(conn, sql))).await?;
+        let live = rows.iter().map(|row| get(row, 0)).collect::<sqlx::Result<HashSet<u32>>>()?;
+        Ok(groups.iter().copied().filter(|group| !live.contains(&group.0)).collect())
+    }
+
     /// Registers groups, all at once. Returns every group that the topic then has, oldest first.
     pub(crate) async fn declare(
         &self,
         topic: &str,
         names: &[String],
         retention: Option<Duration>,
-    ) -> sqlx::Result<Vec<(GroupId, String)>> {
+    ) -> sqlx::Result<Vec<Group>> {
         self.work.insist(|conn| Box::pin(declare(conn, topic, names, retention))).await
     }
 }
@@ -33,13 +60,13 @@ async fn declare(
     topic: &str,
     names: &[String],
     retention: Option<Duration>,
-) -> sqlx::Result<Vec<(GroupId, String)>> {
+) -> sqlx::Result<Vec<Group>> {
     let topic_sql = literal(topic);
     let retention_ms = retention.unwrap_or(DEFAULT_RETENTION).as_millis();
     let known = named(conn, topic).await?;
     // Only the missing ones, because an ignored insert still uses up an id.
     let mut missing: Vec<&String> = names.iter().collect();
-    missing.retain(|name| !known.iter().any(|(_, known)| known == *name));
+    missing.retain(|name| !known.iter().any(|known| known.name == **name));
     missing.sort_unstable();
 
     if !missing.is_empty() {
@@ -58,18 +85,28 @@ async fn declare(
     if retention.is_some() && !names.is_empty() {
         let names = list(names.iter().map(literal));
         let sql = format!(
-            "UPDATE mq_group SET retention_ms = {retention_ms} WHERE topic = {topic_sql} AND name IN ({names})"
+            "UPDATE mq_group SET retention_ms = {retention_ms} WHERE topic = {topic_sql} AND removed = 0 AND name IN ({names})"
         );
         execute(conn, sql).await?;
     }
     named(conn, topic).await
 }
 
-async fn named(conn: &mut MySqlConnection, topic: &str) -> sqlx::Result<Vec<(GroupId, String)>> {
+pub(super) async fn named(conn: &mut MySqlConnection, topic: &str) -> sqlx::Result<Vec<Group>> {
     let topic = literal(topic);
-    let sql = format!("SELECT id, name FROM mq_group WHERE topic = {topic} ORDER BY id");
+    let sql = format!(
+        "SELECT id, name, {PAUSED} FROM mq_group g WHERE topic = {topic} AND removed = 0 ORDER BY id"
+    );
     let rows = fetch(conn, sql).await?;
-    rows.iter().map(|row| Ok((GroupId(get(row, 0)?), text(row, 1)?))).collect()
+    rows.iter()
+        .map(|row| {
+            Ok(Group {
+                id: GroupId(get(row, 0)?),
+                name: text(row, 1)?,
+                paused: get::<u8>(row, 2)? == 1,
+            })
+        })
+        .collect()
 }
 
 /// The topic's groups as committed now, oldest first.
@@ -77,5 +114,5 @@ pub(super) async fn of_topic(
     conn: &mut MySqlConnection,
     topic: &str,
 ) -> sqlx::Result<Vec<GroupId>> {
-    Ok(named(conn, topic).await?.into_iter().map(|(id, _)| id).collect())
+    Ok(named(conn, topic).await?.into_iter().map(|group| group.id).collect())
 }

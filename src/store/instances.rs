@@ -20,13 +20,46 @@ pub(crate) struct Stray {
     pub(crate) dead: bool,
 }
 
+/// What one group did in one instance since the last heartbeat.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tally {
+    pub(crate) done: u64,
+    pub(crate) failed: u64,
+    pub(crate) lag: Duration,
+}
+
 impl Store {
-    pub(crate) async fn beat(&self, instance: u64, lasts: Duration) -> sqlx::Result<()> {
+    /// Adds to this minute's statistics.
+    pub(crate) async fn count(&self, tallies: &[(GroupId, Tally)]) -> sqlx::Result<()> {
+        let mut tallies = tallies.to_vec();
+        // In one order, so that two instances cannot deadlock.
+        tallies.sort_unstable_by_key(|(group, _)| *group);
+        let minute = format!("DATE_FORMAT({NOW}, '%Y-%m-%d %H:%i:00')");
+        let row = |(group, Tally { done, failed, lag }): &(GroupId, Tally)| {
+            format!("({minute}, {}, {done}, {failed}, {})", group.0, lag.as_millis())
+        };
+        let sql = format!(
+            "INSERT INTO mq_minute (minute, group_id, done, failed, lag_ms) VALUES {}
+            ON DUPLICATE KEY UPDATE done = done + VALUES(done), failed = failed + VALUES(failed),
+                lag_ms = GREATEST(lag_ms, VALUES(lag_ms))",
+            list(tallies.iter().map(row))
+        );
+        self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+    }
+
+    pub(crate) async fn beat(
+        &self,
+        instance: u64,
+        groups: &[GroupId],
+        lasts: Duration,
+    ) -> sqlx::Result<()> {
         let host: String = gethostname::gethostname().to_string_lossy().chars().take(255).collect();
         let expiry = format!("{NOW} + INTERVAL {} MICROSECOND", Micros::span(lasts));
         let sql = format!(
-            "INSERT INTO mq_instance (id, host, pid, expires_at) VALUES ({instance}, {host}, {pid}, {expiry})
-            ON DUPLICATE KEY UPDATE expires_at = {expiry}",
+            "INSERT INTO mq_instance (id, host, pid, group_ids, expires_at)
+            VALUES ({instance}, {host}, {pid}, '[{groups}]', {expiry})
+            ON DUPLICATE KEY UPDATE group_ids = VALUES(group_ids), expires_at = {expiry}",
+            groups = list(groups.iter().map(|group| group.0)),
             host = literal(host),
             pid = std::process::id(),
         );
@@ -79,10 +112,11 @@ impl Store {
         rows.iter().map(read).collect()
     }
 
-    /// A missing row means the same as an expired one, so this only keeps the table small.
-    pub(crate) async fn forget_instances(&self) -> sqlx::Result<()> {
+    /// Drops old statistics, and old heartbeats, for which a missing row means the same.
+    pub(crate) async fn forget_old(&self) -> sqlx::Result<()> {
         let sql = format!(
-            "DELETE FROM mq_instance WHERE expires_at < {NOW} - INTERVAL 1 HOUR LIMIT 1000"
+            "DELETE FROM mq_instance WHERE expires_at < {NOW} - INTERVAL 1 HOUR LIMIT 1000;
+            DELETE FROM mq_minute WHERE minute < {NOW} - INTERVAL 25 HOUR LIMIT 10000"
         );
         self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
     }

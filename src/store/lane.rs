@@ -35,8 +35,9 @@ pub(crate) enum Kind {
     Callback = 6,
     /// Finished, with its ordering key still to pass on.
     Handover = 7,
-    /// Sorted by the time it finished, as the closed are.
+    /// Sorted by the time it finished, as the dead and the closed are.
     Done = 8,
+    Dead = 9,
     Closed = 10,
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use sqlx::pool::PoolConnection;
-use sqlx::{AssertSqlSafe, MySql, MySqlPool, SqlSafeStr, Transaction};
+use sqlx::{MySql, MySqlPool, SqlSafeStr, Transaction};
 
 use super::connections::connect;
 use super::fault::{self, within};
@@ -30,6 +30,9 @@ const BEGIN: &str = "START TRANSACTION READ WRITE";
 /// missing savepoint tells of it.
 const BEGIN_SETTLING: &str =
     "START TRANSACTION READ WRITE; SET autocommit = 0; SAVEPOINT mq_handler";
+/// Changes nothing after an update of one row, and is otherwise refused with [`WRONG_VALUE`].
+const FAIL_UNLESS_ONE_ROW: &str = "SET autocommit = IF(ROW_COUNT() = 1, 0, 2)";
+const WRONG_VALUE: u16 = 1231;
 /// After a refusal, how long the pool's connections are tested before use.
 const DOUBT: Duration = Duration::from_secs(10);
 
@@ -76,54 +79,44 @@ impl Store {
 
     /// Must run to its end. `alive` says that nothing has run since the transaction was last probed.
     pub(crate) async fn commit(&self, mut lease: Lease, alive: bool) -> Result<(), Error> {
-        let committed = match lease.settles.clone() {
-            Some(Settles { fence: Fence { row, token }, spares }) => {
-                let sql = format!(
-                    "{prefix}UPDATE {BY_ID} SET {MARK_DONE} WHERE id = ? AND copy = ? AND token = ? AND status = 1",
-                    prefix = self.server.past_snapshot(),
-                );
-                let settle =
-                    sqlx::query(AssertSqlSafe(sql)).bind(row.id).bind(row.copy).bind(token);
-                if within(DEADLINE, settle.execute(&mut **lease))
-                    .await
-                    .map_err(lost)?
-                    .rows_affected()
-                    == 0
-                {
-                    return Err(Error::ClaimLost);
-                }
-                // The server stops at the first error, so a lost savepoint means no commit.
-                let keep = spares.wants(&lease) && !self.pressure.is_high();
-                let then = if keep { "SAVEPOINT mq_handler" } else { "SET autocommit = 1" };
-                let sql = format!("RELEASE SAVEPOINT mq_handler; COMMIT; {then}");
-                let committed = within(DEADLINE, execute(&mut lease, sql)).await;
-                committed.map(|_| if keep { spares.put(lease) } else { drop(lease.tx.take()) })
-            }
-            None => {
-                if !alive {
-                    within(DEADLINE, execute(&mut lease, PROBE)).await.map_err(lost)?;
-                }
-                match lease.tx.take() {
-                    Some(tx) => within(DEADLINE, tx.commit()).await,
-                    None => Ok(()),
-                }
-            }
+        let spares = lease.settles.as_ref().map(|settles| settles.spares.clone());
+        let spares = spares.filter(|spares| spares.wants(&lease) && !self.pressure.is_high());
+        // One packet, so that a host that vanishes cannot leave the message's row locked. The server
+        // stops at the first error, so a failed check means no commit.
+        let sql = match &lease.settles {
+            Some(Settles { fence: Fence { row, token }, .. }) => format!(
+                "{prefix}UPDATE {BY_ID} SET {MARK_DONE}
+                WHERE id = {id} AND copy = {copy} AND token = {token} AND status = 1;
+                {FAIL_UNLESS_ONE_ROW}; RELEASE SAVEPOINT mq_handler; COMMIT {then}",
+                prefix = self.server.past_snapshot(),
+                id = row.id,
+                copy = row.copy,
+                then = if spares.is_some() {
+                    "AND CHAIN; SAVEPOINT mq_handler"
+                } else {
+                    "; SET autocommit = 1"
+                },
+            ),
+            None if alive => "COMMIT".to_owned(),
+            None => format!("{PROBE}; COMMIT"),
         };
-        committed.map_err(|error| {
-            let refused = fault::is_conflict(&error) || fault::is_read_only(&error);
-            match refused || fault::number(&error) == Some(fault::NO_SAVEPOINT) {
-                true => lost(error),
-                false => Error::CommitUnknown(error),
+        // Not sqlx's `commit`, which would keep the pool's slot for good if no answer came.
+        within(DEADLINE, execute(&mut lease, sql)).await.map_err(|error| {
+            match fault::number(&error) {
+                Some(WRONG_VALUE) => Error::ClaimLost,
+                Some(fault::NO_SAVEPOINT) => Error::TransactionLost(None),
+                _ if fault::is_conflict(&error) || fault::is_read_only(&error) => {
+                    Error::TransactionLost(Some(error))
+                }
+                _ => Error::CommitUnknown(error),
             }
-        })
+        })?;
+        match spares {
+            Some(spares) => spares.put(lease),
+            None => drop(lease.tx.take()),
+        }
+        Ok(())
     }
-}
-
-/// A missing savepoint is how we found out, and not the cause.
-fn lost(error: sqlx::Error) -> Error {
-    Error::TransactionLost(
-        Some(error).filter(|error| fault::number(error) != Some(fault::NO_SAVEPOINT)),
-    )
 }
 
 async fn begin(
@@ -175,8 +168,14 @@ async fn roll_back(
     let asked = i64::from(fastrand::u32(1..));
     let restore = if settling { "SET autocommit = 1;" } else { "" };
     let sql = format!("ROLLBACK; {restore} SELECT {asked}");
-    let echo =
-        AssertUnwindSafe(within(deadline, fetch_and_last::<i64>(&mut tx, sql))).catch_unwind();
+    let echo = async {
+        match fetch_and_last::<i64>(&mut tx, &sql).await {
+            // The error of a dropped query, which sqlx reports without having sent ours.
+            Err(sqlx::Error::Database(_)) => fetch_and_last(&mut tx, &sql).await,
+            result => result,
+        }
+    };
+    let echo = AssertUnwindSafe(within(deadline, echo)).catch_unwind();
     let result = match echo.await {
         Ok(Ok((_, echo))) if echo == asked => return Ok(()),
         Ok(Err(error)) => Err(error),

@@ -7,7 +7,7 @@ use sqlx::MySqlConnection;
 use super::order::{Key, begin_and_lock, held, set_holders};
 use super::route::placements;
 use super::rows::{self, Listed};
-use super::sql::fetch;
+use super::sql::{execute, fetch};
 use super::{Kind, Lane, Position, Routed, Store, Window, groups};
 use crate::limits::fitting;
 
@@ -27,12 +27,13 @@ impl Store {
             return Ok(routed);
         }
         let mut progress = routed.progress;
-        // Only a guess at whether payloads are needed. The groups that count are read afterwards.
-        let copying = groups::of_topic(conn, &lane.topic).await?.len() > 1;
+        // Only a guess at how much will be copied. The groups that count are read afterwards.
+        let guess = groups::of_topic(conn, &lane.topic).await?.len();
+        let (copying, window) = (guess > 1, window.shared_by(guess));
         // One snapshot from the head: if it shows a message, it shows all that committed before it.
         let sql = format!(
-            "SELECT {columns} {entries} ORDER BY lane_at, id LIMIT {limit}",
-            columns = rows::columns(if copying { window.bytes / window.rows } else { 0 }),
+            "SELECT id, copy, {columns} {entries} ORDER BY lane_at, id LIMIT {limit}",
+            columns = rows::details(if copying { window.bytes / window.rows } else { 0 }),
             entries = lane.entries(Position::HEAD),
             limit = window.rows,
         );
@@ -82,6 +83,8 @@ impl Store {
             }
         }
         set_holders(conn, &holders).await?;
-        self.place_and_commit(conn, &lane.topic, &placements, groups, progress).await
+        let routed = self.place(conn, &lane.topic, &placements, groups, progress).await?;
+        execute(conn, "COMMIT").await?;
+        Ok(routed)
     }
 }

@@ -3,8 +3,10 @@
 //! Our own transactions are READ COMMITTED. They take rows with `SKIP LOCKED` and then write them
 //! by primary key, so they never wait for an application's transaction.
 
+mod admin;
 mod claim;
 mod connections;
+mod failures;
 mod fault;
 mod groups;
 mod handover;
@@ -29,15 +31,17 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use sqlx::MySqlPool;
 
+pub(crate) use admin::{Action, Audit, Catalog, LaneStats};
 pub(crate) use claim::{Claim, Claimant, Offer};
+pub(crate) use fault::is_outage;
 pub(crate) use groups::GroupId;
 pub(crate) use insert::{Draft, Due, Guard};
-pub(crate) use instances::Stray;
+pub(crate) use instances::{Stray, Tally};
 pub(crate) use lane::{Kind, Lane, Position};
 pub(crate) use lease::{Lease, Settles};
 pub(crate) use route::Routed;
 pub(crate) use rows::{Content, Counts, Progress, Row, RowId, Window};
-pub use schema::migrate;
+pub use schema::{INIT_SQL, migrate};
 pub(crate) use settle::{Change, Fence, Next, Rewrite, Settled};
 pub(crate) use spares::Spares;
 
@@ -47,6 +51,8 @@ use server::Server;
 
 /// Shared by claims, settles, the scan and upkeep. The heartbeat has one more to itself.
 const WORK_CONNECTIONS: usize = 5;
+const ADMIN_CONNECTIONS: usize = 2;
+const ADMIN_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(crate) struct Store {
@@ -54,6 +60,8 @@ pub(crate) struct Store {
     server: Server,
     work: Connections,
     heartbeat: Connections,
+    /// Apart, so that a slow search holds up no message and counts as no outage.
+    admin: Connections,
     /// Until then, the pool may hold connections to a former primary.
     doubt_until: Mutex<Instant>,
     pressure: spares::Pressure,
@@ -65,7 +73,9 @@ impl Store {
         let server = schema::check(&pool).await?;
         let work = Connections::new(&pool, &server, stuck_timeout, WORK_CONNECTIONS);
         let heartbeat = work.sibling((stuck_timeout / 3).max(Duration::from_secs(1)));
+        let admin = Connections::new(&pool, &server, ADMIN_PATIENCE, ADMIN_CONNECTIONS);
         Ok(Self {
+            admin,
             pool,
             server,
             work,
@@ -85,8 +95,12 @@ impl Store {
         self.server.statement_bytes()
     }
 
+    pub(crate) async fn ping(&self) -> sqlx::Result<()> {
+        self.work.run(|conn| Box::pin(sql::execute(conn, "DO 0"))).await.map(drop)
+    }
+
     /// Closes the connections that are not in use. Later calls open new ones.
     pub(crate) async fn disconnect(&self) {
-        tokio::join!(self.work.close_idle(), self.heartbeat.close_idle());
+        tokio::join!(self.work.close_idle(), self.heartbeat.close_idle(), self.admin.close_idle());
     }
 }

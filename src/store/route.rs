@@ -37,7 +37,7 @@ pub(super) struct Placement<'a> {
     pub(super) row: &'a Row,
     pub(super) group: GroupId,
     pub(super) stage: Kind,
-    is_copy: bool,
+    pub(super) is_copy: bool,
 }
 
 impl Placement<'_> {
@@ -70,17 +70,21 @@ impl Store {
         self.work
             .run(|conn| {
                 Box::pin(async move {
+                    let window = window.shared_by(groups::of_topic(conn, &lane.topic).await?.len());
                     let (rows, progress) = rows::begin_and_take(conn, lane, window).await?;
                     // Read after the rows, so no group that came before their commit is missed.
                     let groups = groups::of_topic(conn, &lane.topic).await?;
                     let placements = placements(&rows, &groups);
-                    self.place_and_commit(conn, &lane.topic, &placements, groups, progress).await
+                    let routed =
+                        self.place(conn, &lane.topic, &placements, groups, progress).await?;
+                    execute(conn, "COMMIT").await?;
+                    Ok(routed)
                 })
             })
             .await
     }
 
-    pub(super) async fn place_and_commit(
+    pub(super) async fn place(
         &self,
         conn: &mut MySqlConnection,
         topic: &str,
@@ -114,7 +118,6 @@ impl Store {
         for part in split(&copies, size, self.server.batch_bytes(), super::insert::shape) {
             insert_copies(conn, topic, &copies[part]).await?;
         }
-        execute(conn, "COMMIT").await?;
         routed.groups = Some(groups);
         Ok(routed)
     }

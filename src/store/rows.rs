@@ -6,7 +6,9 @@ use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
 use super::lane::{Kind, LINGERING};
-use super::sql::{NOW_MICROS, execute, fetch, fetch_and_last, get, join, list, micros};
+use super::sql::{
+    NOW_MICROS, execute, fetch, fetch_and_last, get, join, list, micros, optional_text,
+};
 use super::{GroupId, Lane, Position};
 use crate::limits::fitting;
 use crate::time::Micros;
@@ -89,8 +91,16 @@ pub(crate) struct Window {
     pub(crate) bytes: usize,
 }
 
+impl Window {
+    /// Smaller, for rows that will be written once for each of `groups`.
+    pub(super) fn shared_by(self, groups: usize) -> Self {
+        let parts = groups.div_ceil(3).max(1);
+        Self { rows: self.rows.div_ceil(parts), bytes: self.bytes / parts, ..self }
+    }
+}
+
 /// How far a pass over a lane got.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Progress {
     pub(crate) now: Micros,
     pub(crate) rows: usize,
@@ -108,10 +118,10 @@ pub(super) struct Listed {
     position: Position,
 }
 
-/// The columns that [`Listed::read`] expects.
-pub(super) fn columns(inline_bytes: usize) -> String {
+/// The columns after `id` and `copy` that [`Listed::read`] expects.
+pub(super) fn details(inline_bytes: usize) -> String {
     format!(
-        "id, copy, group_id, {counts}, {created}, {due}, lane_at, status = 1, size, dedup_key,
+        "group_id, {counts}, {created}, {due}, lane_at, status = 1, size, dedup_key,
         ordering_key, IF(size <= {inline_bytes}, payload, NULL), IF(size <= {inline_bytes}, headers, NULL)",
         counts = Counts::COLUMNS,
         created = micros("created_at"),
@@ -138,17 +148,12 @@ impl Listed {
                     dedup_key: get(row, 11)?,
                     ordering_key: get(row, 12)?,
                     payload: payload.unwrap_or_default(),
-                    headers: headers(row, 14)?,
+                    headers: optional_text(row, 14)?,
                 },
                 reason: None,
             },
         })
     }
-}
-
-fn headers(row: &MySqlRow, index: usize) -> sqlx::Result<Option<String>> {
-    let bytes: Option<&[u8]> = get(row, index)?;
-    Ok(bytes.map(|bytes| String::from_utf8_lossy(bytes).into_owned()))
 }
 
 /// Begins a transaction, and locks the due rows of a lane that nobody else has locked.
@@ -158,9 +163,9 @@ pub(super) async fn begin_and_take(
     window: Window,
 ) -> sqlx::Result<(Vec<Row>, Progress)> {
     let sql = format!(
-        "BEGIN; SELECT {columns} {entries} AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING})
+        "BEGIN; SELECT id, copy, {columns} {entries} AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING})
         ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}",
-        columns = columns(window.bytes / window.rows.max(1)),
+        columns = details(window.bytes / window.rows.max(1)),
         entries = lane.entries(window.from),
         limit = window.rows,
     );
@@ -193,7 +198,7 @@ pub(super) async fn load(
     let large = listed.iter().filter(|listed| !listed.loaded);
     let mut bodies = HashMap::new();
     for row in read(conn, "payload, headers", large.map(|listed| listed.row.id), "").await? {
-        bodies.insert(RowId::read(&row)?, (get(&row, 2)?, headers(&row, 3)?));
+        bodies.insert(RowId::read(&row)?, (get(&row, 2)?, optional_text(&row, 3)?));
     }
     let fill = |Listed { mut row, .. }| {
         if let Some(body) = bodies.remove(&row.id) {

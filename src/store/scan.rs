@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
 use super::lane::{LINGERING, ONE_ROW};
@@ -20,18 +21,8 @@ pub(crate) struct Firsts {
 impl Store {
     /// Misses nothing, but walks over dead index entries that InnoDB has not purged yet.
     pub(crate) async fn scan_heads(&self, lanes: &[&Lane]) -> sqlx::Result<Firsts> {
-        // Ordering by the whole prefix of the index keeps the subquery from sorting.
-        let sql = format!(
-            "SELECT j.n - 1, {NOW_MICROS}, (
-                SELECT lane_at + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
-                WHERE m.topic = j.topic AND m.lane = j.lane AND (status <> 1 OR {LINGERING})
-                ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
-            FROM JSON_TABLE(?, '$[*]' COLUMNS (
-                n FOR ORDINALITY, topic VARBINARY(129) PATH '$[0]', lane INT UNSIGNED PATH '$[1]')) j"
-        );
-        let asked: Vec<_> = lanes.iter().map(|lane| (&*lane.topic, lane.number())).collect();
-        let count = lanes.len();
-        self.work.run(|conn| Box::pin(read(count, with_json(conn, sql, asked)))).await
+        let claimable = format!("(status <> 1 OR {LINGERING})");
+        self.work.run(|conn| Box::pin(heads(conn, lanes, &claimable))).await
     }
 
     /// Cheap however many dead entries there are, but blind to what lies before each floor.
@@ -47,6 +38,25 @@ impl Store {
         let count = lanes.len();
         self.work.run(|conn| Box::pin(read(count, fetch(conn, sql)))).await
     }
+}
+
+/// The first entry of each lane that meets `condition`.
+pub(super) async fn heads(
+    conn: &mut MySqlConnection,
+    lanes: &[&Lane],
+    condition: &str,
+) -> sqlx::Result<Firsts> {
+    // Ordering by the whole prefix of the index keeps the subquery from sorting.
+    let sql = format!(
+        "SELECT j.n - 1, {NOW_MICROS}, (
+            SELECT lane_at + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
+            WHERE m.topic = j.topic AND m.lane = j.lane AND {condition}
+            ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
+        FROM JSON_TABLE(?, '$[*]' COLUMNS (
+            n FOR ORDINALITY, topic VARBINARY(512) PATH '$[0]', lane INT UNSIGNED PATH '$[1]')) j"
+    );
+    let asked: Vec<_> = lanes.iter().map(|lane| (&*lane.topic, lane.number())).collect();
+    read(lanes.len(), with_json(conn, sql, asked)).await
 }
 
 async fn read(

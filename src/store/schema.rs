@@ -10,7 +10,8 @@ use super::server::Server;
 use super::sql::{execute, fetch, get, text};
 use crate::Error;
 
-const INIT_SQL: &str = include_str!("../../init.sql");
+/// The text of `init.sql`, which [`migrate`] applies.
+pub const INIT_SQL: &str = include_str!("../../init.sql");
 const VERSION: u64 = 1;
 const DEADLINE: Duration = Duration::from_secs(60);
 const ATTEMPTS: u32 = 5;
@@ -124,11 +125,17 @@ async fn list_tables(conn: &mut MySqlConnection) -> Result<Vec<String>, Error> {
     Ok(present)
 }
 
-fn tables() -> impl Iterator<Item = &'static str> {
+pub(super) fn tables() -> impl Iterator<Item = &'static str> {
     INIT_SQL
         .lines()
         .filter_map(|line| line.strip_prefix("CREATE TABLE IF NOT EXISTS "))
         .filter_map(|rest| rest.split(' ').next())
+}
+
+/// The first column of each of [`tables`].
+pub(super) fn first_columns() -> impl Iterator<Item = &'static str> {
+    let definitions = INIT_SQL.split("\nCREATE TABLE IF NOT EXISTS ").skip(1);
+    definitions.filter_map(|definition| definition.split_whitespace().nth(2))
 }
 
 fn refuse<T>(reason: String) -> Result<T, Error> {

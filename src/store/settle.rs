@@ -9,12 +9,10 @@ use sqlx::mysql::MySqlRow;
 use super::handover::{Successor, promote_after};
 use super::rows::{self, BY_ID, matching};
 use super::sql::{NOW, NOW_MICROS, execute, fetch_and_last, get, with_json};
-use super::{Counts, Kind, RowId, Store};
+use super::{Counts, Kind, RowId, Store, failures};
 use crate::limits::split;
 use crate::time::Micros;
 
-/// How many failures each message keeps.
-const KEPT_FAILURES: usize = 5;
 /// A handler or a dead-letter callback has the row.
 pub(super) const CLAIMED: &str = "(status = 1 OR (status = 3 AND stage = 5))";
 pub(super) const MARK_DONE: &str = "status = 2, updated_at = UTC_TIMESTAMP(6)";
@@ -167,10 +165,8 @@ async fn rewrite(conn: &mut MySqlConnection, rewrites: &[(RowId, &Rewrite)]) -> 
         SET m.status = j.status, m.stage = j.stage, m.retry_count = j.retries, m.token = 0,
             m.crash_count = j.crashes, m.callbacks_left = j.callbacks, m.updated_at = {NOW},
             m.execute_at = IF(j.delay_us < 0, m.execute_at, {NOW} + INTERVAL j.delay_us MICROSECOND),
-            m.failures = IF(j.failed, JSON_REMOVE(JSON_ARRAY_INSERT(
-                IF(JSON_VALID(m.failures) AND m.failures LIKE '[%', m.failures, '[]'), '$[0]',
-                JSON_OBJECT('at', DATE_FORMAT({NOW}, '%Y-%m-%dT%H:%i:%s.%fZ'), 'error', j.error)
-            ), '$[{KEPT_FAILURES}]'), m.failures)"
+            m.failures = IF(j.failed, {failures}, m.failures)",
+        failures = failures::with("m.failures", "j.error"),
     );
     let values = rewrites.iter().map(|(row, rewrite)| {
         let (status, stage) = match rewrite.next {

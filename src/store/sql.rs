@@ -99,6 +99,10 @@ pub(super) fn get<'r, T: Decode<'r, MySql>>(row: &'r MySqlRow, index: usize) -> 
 
 /// A column as text, even if a foreign writer put other bytes there.
 pub(super) fn text(row: &MySqlRow, index: usize) -> sqlx::Result<String> {
+    Ok(optional_text(row, index)?.unwrap_or_default())
+}
+
+pub(super) fn optional_text(row: &MySqlRow, index: usize) -> sqlx::Result<Option<String>> {
     let bytes: Option<&[u8]> = get(row, index)?;
-    Ok(String::from_utf8_lossy(bytes.unwrap_or_default()).into_owned())
+    Ok(bytes.map(|bytes| String::from_utf8_lossy(bytes).into_owned()))
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, timeout_at};
 
-use crate::consume::Instance;
-use crate::pulse::Pulse;
+use crate::consume::Subscriptions;
+use crate::store::GroupId;
 
 /// Since when, and until when, heartbeats have succeeded without a gap.
 #[derive(Debug, Default)]
@@ -29,15 +29,23 @@ impl Contact {
     }
 }
 
-pub(super) async fn run(instance: Arc<Instance>, contact: Arc<Contact>) {
-    let (pulse, stuck_timeout) = (Pulse::new("heartbeat"), instance.config.stuck_timeout);
+pub(super) async fn run(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>) {
+    let (instance, mut changes) = (&subscriptions.instance, subscriptions.consuming());
+    let (pulse, stuck_timeout) = (instance.pulses.add("heartbeat"), instance.config.stuck_timeout);
     loop {
         let began = Instant::now();
-        if pulse.check(instance.store.beat(instance.id, stuck_timeout).await).await.is_some() {
+        changes.mark_unchanged();
+        let groups: Vec<GroupId> = subscriptions.by_group().into_keys().collect();
+        if pulse
+            .check(instance.store.beat(instance.id, &groups, stuck_timeout).await)
+            .await
+            .is_some()
+        {
             // A tenth short, so that we give up our claims before anyone may take them.
-            instance.alive_until.send_replace(began + stuck_timeout * 9 / 10);
+            instance.renew(began + stuck_timeout * 9 / 10);
             contact.record(stuck_timeout);
-            sleep_until(began + instance.config.heartbeat()).await;
+            // It also says which groups we run, so a change is told at once.
+            let _ = timeout_at(began + instance.config.heartbeat(), changes.changed()).await;
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod heartbeat;
 mod purge;
+mod report;
 mod stuck;
 
 use std::sync::Arc;
@@ -21,7 +22,7 @@ pub(crate) fn run(
     let subscriptions = Arc::downgrade(subscriptions);
     async move {
         let mut loops = JoinSet::new();
-        loops.spawn(purge::run(instance.store.clone(), instance.config.purge_interval));
+        loops.spawn(purge::run(instance.clone()));
         tokio::select! {
             _ = consuming.wait_for(|consuming| *consuming) => {}
             () = shutdown.cancelled() => {}
@@ -32,7 +33,8 @@ pub(crate) fn run(
         let consumed = *consuming.borrow();
         if consumed {
             let contact = Arc::new(heartbeat::Contact::default());
-            loops.spawn(heartbeat::run(instance.clone(), contact.clone()));
+            loops.spawn(heartbeat::run(subscriptions.clone(), contact.clone()));
+            loops.spawn(report::run(subscriptions.clone()));
             loops.spawn(stuck::run(subscriptions.clone(), contact));
             loops.spawn(instance.clone().scan());
             loops.spawn(instance.clone().settle());
@@ -45,6 +47,7 @@ pub(crate) fn run(
         instance.close();
         // With claims left, the heartbeat runs out instead: their handlers may still be at work.
         if consumed && clean {
+            let _ = report::flush(&instance).await;
             let _ = instance.store.retire(instance.id).await;
         }
         instance.store.disconnect().await;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::pulse::Pulse;
+use crate::consume::Instance;
 use crate::store::Store;
 
 const BATCH_ROWS: usize = 1000;
@@ -14,13 +14,15 @@ const BATCH_BYTES: usize = 8 << 20;
 /// So that a process that lives for less than the interval still does its part.
 const FIRST_AFTER: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(store: Arc<Store>, interval: Duration) {
-    let pulse = Pulse::new("purge");
+pub(super) async fn run(instance: Arc<Instance>) {
+    let (store, interval) = (&instance.store, instance.config.purge_interval);
+    let pulse = instance.pulses.add("purge");
     let mut swept_to = None;
     sleep(FIRST_AFTER.min(interval)).await;
     loop {
-        pulse.check(purge(&store).await).await;
-        pulse.check(store.forget_instances().await).await;
+        pulse.check(purge(store).await).await;
+        pulse.check(store.forget_old().await).await;
+        pulse.check(store.finish_removals().await).await;
         if let Some(next) = pulse.check(store.sweep_keys(swept_to.as_ref()).await).await {
             swept_to = next;
         }

@@ -7,15 +7,15 @@ use tokio::time::sleep;
 use super::heartbeat::Contact;
 use crate::consume::{Hold, Instance, Subscriptions};
 use crate::limits::fitting;
-use crate::pulse::{Pulse, Throttle};
-use crate::store::{Fence, GroupId};
+use crate::pulse::Throttle;
+use crate::store::{Fence, GroupId, Stray};
 
 const BATCH_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 8 << 20;
 
 pub(super) async fn run(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>) {
     let instance = &subscriptions.instance;
-    let (pulse, log) = (Pulse::new("stuck-message reset"), Throttle::default());
+    let (pulse, log) = (instance.pulses.add("stuck-message reset"), Throttle::default());
     let interval = instance.config.heartbeat().min(std::time::Duration::from_secs(1));
     let mut next_check = tokio::time::Instant::now();
     loop {
@@ -55,18 +55,33 @@ async fn reset_once(subscriptions: &Subscriptions, others: bool) -> sqlx::Result
     let instance = &subscriptions.instance;
     let by_group = subscriptions.by_group();
     let groups: Vec<GroupId> = by_group.keys().copied().collect();
+    let left = subscriptions.left();
+    if !left.is_empty() {
+        instance.release(&strays(instance, &left, false).await?.0).await?;
+    }
+    let (strays, more) = strays(instance, &groups, others).await?;
+    let verdicts = strays.iter().filter_map(|stray| {
+        Some(Hold::recover(by_group.get(&stray.group)?, stray, stray.owner != instance.id))
+    });
+    let messages = instance.write(verdicts.collect()).await?;
+    Ok(Reset { messages, more: messages > 0 && more })
+}
+
+/// One batch, and whether there are more.
+async fn strays(
+    instance: &Instance,
+    groups: &[GroupId],
+    others: bool,
+) -> sqlx::Result<(Vec<Stray>, bool)> {
     let held: Vec<u64> = instance.tokens.iter().map(|token| *token).collect();
-    let mut strays = instance.store.strays(&groups, instance.id, &held, others, BATCH_ROWS).await?;
+    let mut strays = instance.store.strays(groups, instance.id, &held, others, BATCH_ROWS).await?;
     let found = strays.len();
     // A claim may have been made since the list of tokens was taken.
     strays.retain(|stray| !instance.tokens.contains(&stray.fence.token));
     let fit = fitting(strays.iter().map(|stray| stray.bytes), BATCH_BYTES);
-
-    let verdicts = strays[..fit].iter().filter_map(|stray| {
-        Some(Hold::recover(by_group.get(&stray.group)?, stray, stray.owner != instance.id))
-    });
-    let messages = instance.write(verdicts.collect()).await?;
-    Ok(Reset { messages, more: messages > 0 && (found == BATCH_ROWS || fit < strays.len()) })
+    let more = found == BATCH_ROWS || fit < strays.len();
+    strays.truncate(fit);
+    Ok((strays, more))
 }
 
 /// Cancels handlers whose messages another instance has taken.

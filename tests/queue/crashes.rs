@@ -134,3 +134,24 @@ async fn under_kill_9_every_group_gets_every_effect_once_and_in_order() {
     }
     wait_for(0, async || db.number("SELECT COUNT(*) FROM mq_order").await).await;
 }
+
+#[tokio::test]
+async fn a_callback_that_kills_its_process_does_not_use_up_its_neighbours_chances() {
+    let db = Db::new().await;
+    db.queue().await.declare(&JOBS, [DEFAULT_GROUP]).await.unwrap();
+    let columns = "topic, payload, status, group_id, stage, callbacks_left, crash_count";
+    db.plant(3, columns, "'jobs', n, 3, 1, 2, 10, 4").await;
+    let mut worker = Worker::start(&db, &Script { die_in_callback: true, ..Script::new(3) });
+    wait_for(true, async || worker.has_exited()).await;
+
+    let (dead, log) = Log::pair();
+    record(
+        survivor(&db)
+            .await
+            .subscribe(&JOBS)
+            .on_dead_letter(|dead| async move { log.push(dead.id) }),
+    )
+    .await;
+    db.wait_count("callbacks_left > 0", 0).await;
+    assert_eq!(dead.sorted(), [2, 3]);
+}

@@ -114,7 +114,7 @@ async fn a_commit_whose_reply_is_lost_happens_once() {
         let db = Db::new().await;
         let proxy = Proxy::to(&db).await;
         let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
-        let hit = proxy.once("mq_handler; COMMIT", fault);
+        let hit = proxy.once("RELEASE SAVEPOINT mq_handler", fault);
         let handler = |message: Message<u64>| async move {
             let mut tx = message.begin().await?;
             write_effect(&mut tx, message.payload).await?;
@@ -169,4 +169,24 @@ async fn a_handler_commits_though_its_row_was_moved_after_its_snapshot() {
     queue.subscribe(&JOBS).max_retries(0).handle(handler).await.unwrap();
     send(&queue, 0).await;
     db.wait_status(DONE, 1).await;
+}
+
+#[tokio::test]
+async fn a_connection_passed_from_handler_to_handler_takes_nested_transactions() {
+    let db = Db::new().await;
+    let proxy = Proxy::to(&db).await;
+    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    let sender = queue.clone();
+    let handler = |message: Message<u64>| async move {
+        let mut tx = message.begin().await?;
+        sender.send(tx.as_sqlx(), &OTHER, &0).dedup_key(message.id.to_string()).await?;
+        Ok(tx.commit().await?)
+    };
+    db.plant(300, "topic, payload", "'jobs', n").await;
+    queue.subscribe(&JOBS).max_retries(0).handle(handler).await.unwrap();
+    db.wait_status(DONE, 300).await;
+    assert!(proxy.take_statements().iter().any(|sql| sql.contains("AND CHAIN")));
+    wait_for(true, async || proxy.pool.num_idle() == proxy.pool.size() as usize).await;
+    write_effect(&mut proxy.pool.acquire().await.unwrap(), 1).await.unwrap();
+    assert_eq!(db.effects().await, [1]);
 }

@@ -128,3 +128,31 @@ async fn work_flows_while_an_old_snapshot_stays_open() {
     assert_eq!(seen.take(1).await, [0]);
     assert!(snapshot.fetch_all("SELECT id FROM mq_message").await.unwrap().is_empty());
 }
+
+#[tokio::test]
+async fn a_locked_range_of_one_topic_stalls_no_other() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    let (seen, gate) = record_and_wait(queue.subscribe(&JOBS).concurrency(2)).await;
+    send_range(&queue, 0..2).await;
+    seen.reach(2).await;
+    // Rows of a topic in between, so that the locked gap does not reach the other topic's lanes.
+    db.run("INSERT INTO mq_message (topic, payload) VALUES ('k', ''), ('l', '')").await;
+    let mut locker = db
+        .pool_after("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        .begin()
+        .await
+        .unwrap();
+    locker
+        .execute("SELECT id FROM mq_message FORCE INDEX (by_lane) WHERE topic = 'k' FOR UPDATE")
+        .await
+        .unwrap();
+    gate.cancel();
+
+    for _ in 0..3 {
+        db.round_trip(&queue).await;
+    }
+    assert_eq!(db.count("topic = 'jobs' AND status = 1").await, 2);
+    locker.commit().await.unwrap();
+    db.wait_count("topic = 'jobs' AND status = 2", 2).await;
+}

@@ -1,5 +1,8 @@
 //! Tests against a real server, each in a database of its own. `scripts/test` starts one.
 
+mod admin_changes;
+mod admin_control;
+mod admin_looking;
 mod batches;
 mod cancellation;
 mod consuming;

@@ -217,3 +217,38 @@ async fn a_late_settle_is_refused() {
     queue.shutdown().await;
     assert_eq!(db.count("status = 1 AND owner = 1").await, 1);
 }
+
+#[tokio::test]
+async fn a_claim_whose_reply_was_lost_is_released_after_its_subscription_has_ended() {
+    let db = Db::new().await;
+    let proxy = Proxy::to(&db).await;
+    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    proxy.rule(|sql| sql.contains("SET owner").then_some(Fault::LoseReply));
+    record(queue.subscribe(&JOBS)).await;
+    db.plant(1, "topic, payload", "'jobs', n").await;
+    db.wait_status(RUNNING, 1).await;
+    queue.unsubscribe(&JOBS, DEFAULT_GROUP).await;
+    assert_eq!(record(db.queue().await.subscribe(&JOBS)).await.take(1).await, [0]);
+}
+
+#[tokio::test]
+async fn a_batch_that_waited_through_a_lapse_does_not_start_with_what_it_lost() {
+    let db = Db::new().await;
+    let (proxy, (seen, log)) = (Proxy::to(&db).await, Log::pair());
+    let queue = db.queue_on(proxy.pool.clone(), quick).await;
+    let handler = |batch: Vec<Message<u64>>| async move {
+        batch.iter().try_for_each(|message| log.push(message.payload))
+    };
+    queue.subscribe(&JOBS).handle_batch(2, HOUR, handler).await.unwrap();
+    db.plant(1, "topic, payload", "'jobs', 7").await;
+    db.wait_status(RUNNING, 1).await;
+    db.round_trip(&queue).await;
+
+    proxy.down();
+    let rival = db.queue_with(quick).await;
+    record(rival.subscribe(&JOBS)).await.reach(1).await;
+    rival.shutdown().await;
+    proxy.up();
+    db.plant(2, "topic, payload", "'jobs', n").await;
+    assert_eq!(seen.take(2).await, [0, 1]);
+}

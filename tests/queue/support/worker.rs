@@ -22,7 +22,7 @@ pub(crate) struct Script {
     pub(crate) pause: Duration,
     /// Kills the process on this payload.
     pub(crate) poison: Option<u64>,
-    /// Fails for good, and kills the process in the dead-letter callback.
+    /// Fails for good, and kills the process in the dead-letter callback of message 1.
     pub(crate) die_in_callback: bool,
 }
 
@@ -79,7 +79,8 @@ pub(crate) async fn run_if_child() {
     let mut subscription =
         queue.subscribe(&JOBS).group(&script.group).concurrency(script.concurrency);
     if script.die_in_callback {
-        subscription = subscription.on_dead_letter(|_| async { die() });
+        subscription = subscription
+            .on_dead_letter(|dead| async move { if dead.id == 1 { die() } else { Ok(()) } });
     }
     let handler = move |message: Message<u64>| async move {
         if script.poison == Some(message.payload) {

@@ -1,0 +1,84 @@
+//! Pausing topics and groups, and removing groups.
+
+use super::{Admin, By, Filter};
+use crate::Error;
+use crate::store::{Audit, Catalog, GroupId};
+
+impl Admin {
+    /// Stops a group, or with `None` a whole topic, on every instance.
+    ///
+    /// No message is claimed once this returns. Those already claimed finish, and sending goes on.
+    pub async fn pause(&self, topic: &str, group: Option<&str>, by: &By) -> Result<(), Error> {
+        self.set_paused(topic, group, true, by).await
+    }
+
+    /// Undoes a [`pause`](Self::pause) of the same topic or group. Instances notice within a second.
+    pub async fn resume(&self, topic: &str, group: Option<&str>, by: &By) -> Result<(), Error> {
+        self.set_paused(topic, group, false, by).await
+    }
+
+    async fn set_paused(
+        &self,
+        topic: &str,
+        group: Option<&str>,
+        paused: bool,
+        by: &By,
+    ) -> Result<(), Error> {
+        let audit = audit(by, if paused { "pause" } else { "resume" }, topic, group)?;
+        let catalog = self.store.catalog().await?;
+        // A mistyped name must not look like a pause that worked.
+        let Some(entry) = catalog.topics.get(topic) else {
+            return Err(Error::NotFound(format!("there is no topic {topic:?}")));
+        };
+        let group = group.map(|group| find(&catalog, topic, group)).transpose()?;
+        if !paused && group.is_some() && entry.paused {
+            return Err(Error::Refused(format!(
+                "the whole topic {topic:?} is paused: resume that first"
+            )));
+        }
+        Ok(self.store.set_paused(topic, group, paused, &audit).await?)
+    }
+
+    /// Removes a group for good, and returns how many of its messages that closed.
+    ///
+    /// It is refused while the group has live instances, or pending, running or dead messages. With
+    /// `force` those messages are closed and those subscriptions end. Messages that no group has been
+    /// given yet stay for the others.
+    pub async fn remove_group(
+        &self,
+        topic: &str,
+        group: &str,
+        force: bool,
+        by: &By,
+    ) -> Result<u64, Error> {
+        let mut audit = audit(by, "remove group", topic, Some(group))?;
+        let id = find(&self.store.catalog().await?, topic, group)?;
+        let mut all = if force { Vec::new() } else { self.stats().await? };
+        all.retain(|stats| stats.topic == topic && stats.group.as_deref() == Some(group));
+        if let Some(stats) = all.first() {
+            let unfinished =
+                stats.ready + stats.delayed + stats.running + stats.blocked + stats.dead;
+            if stats.instances > 0 || unfinished.value > 0 {
+                return Err(Error::Refused(format!(
+                    "group {group:?} has {} live instances and {unfinished} unfinished messages: \
+                    stop and finish them, or force the removal",
+                    stats.instances
+                )));
+            }
+        }
+        self.store.mark_removed(id, &mut audit).await?;
+        Ok(self.store.close_group(topic, id, Some(&audit)).await?)
+    }
+}
+
+fn audit(by: &By, action: &'static str, topic: &str, group: Option<&str>) -> Result<Audit, Error> {
+    let target = Filter { group: group.map(String::from), ..Filter::new().topic(topic) };
+    target.check()?;
+    by.check()?;
+    Ok(Audit::new(by, action, target.to_string()))
+}
+
+fn find(catalog: &Catalog, topic: &str, group: &str) -> Result<GroupId, Error> {
+    let found = catalog.group(topic, group).map(|group| group.id);
+    found.ok_or_else(|| Error::NotFound(format!("topic {topic:?} has no group {group:?}")))
+}

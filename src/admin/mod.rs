@@ -1,0 +1,43 @@
+#![doc = include_str!("../../docs/admin.md")]
+
+mod change;
+mod control;
+mod doctor;
+#[cfg(feature = "metrics")]
+mod gauges;
+mod look;
+mod stats;
+mod tail;
+
+use std::sync::Arc;
+
+use sqlx::MySqlPool;
+
+pub use crate::records::*;
+use crate::store::Store;
+use crate::{Config, Error};
+pub use change::{Change, Outcome};
+pub use doctor::doctor;
+pub use tail::Tail;
+
+/// Looks into a queue and changes it. Clones are cheap.
+///
+/// It works on the database alone, so it covers every instance. It uses up to two connections of its
+/// own.
+#[derive(Clone, Debug)]
+pub struct Admin {
+    pub(crate) store: Arc<Store>,
+}
+
+impl Admin {
+    /// For a program that runs no queue. Others call [`Queue::admin`](crate::Queue::admin).
+    pub async fn new(pool: MySqlPool) -> Result<Self, Error> {
+        let store = Store::open(pool, Config::default().stuck_timeout).await?;
+        Ok(Self { store: Arc::new(store) })
+    }
+
+    /// Closes its idle connections, as a program should before it exits.
+    pub async fn disconnect(&self) {
+        self.store.disconnect().await;
+    }
+}

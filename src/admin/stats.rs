@@ -1,0 +1,107 @@
+//! How each topic and group stands.
+
+use std::collections::HashMap;
+
+use super::{Admin, Count, Filter, GroupStats, InstanceInfo, Minute};
+use crate::Error;
+use crate::limits::check_count;
+use crate::store::{GroupId, Kind, LaneStats};
+
+impl Admin {
+    /// One line for each group, and for each topic that has none, by name.
+    pub async fn stats(&self) -> Result<Vec<GroupStats>, Error> {
+        let (store, catalog) = (&self.store, self.store.catalog().await?);
+        let mut lanes = catalog.lanes(&Filter::new());
+        lanes.retain(|lane| !matches!(lane.kind, Kind::Done | Kind::Closed | Kind::Handover));
+        let mut counted: HashMap<_, Vec<LaneStats>> = HashMap::new();
+        for stats in store.lane_stats(store.occupied(lanes).await?).await? {
+            counted.entry(stats.lane.topic.clone()).or_default().push(stats);
+        }
+        let last_hour = store.last_hour().await?;
+        let mut instances: HashMap<(String, String), u64> = HashMap::new();
+        for instance in
+            store.instances(&catalog).await?.into_iter().filter(|instance| instance.live)
+        {
+            instance
+                .subscriptions
+                .into_iter()
+                .for_each(|names| *instances.entry(names).or_default() += 1);
+        }
+
+        let mut all = Vec::new();
+        for (topic, entry) in &catalog.topics {
+            let lanes = counted.remove(topic).unwrap_or_default();
+            let mut groups: Vec<_> =
+                entry.groups.iter().filter(|group| !group.removed).map(Some).collect();
+            if groups.is_empty() && (entry.paused || !lanes.is_empty()) {
+                groups.push(None);
+            }
+            for group in groups {
+                let id = group.map_or(GroupId::NONE, |group| group.id);
+                let tally = last_hour.get(&id).copied().unwrap_or_default();
+                let running =
+                    group.and_then(|group| instances.get(&(topic.to_string(), group.name.clone())));
+                let mut stats = GroupStats {
+                    topic: topic.to_string(),
+                    group: group.map(|group| group.name.clone()),
+                    instances: running.copied().unwrap_or(0),
+                    paused: group.is_some_and(|group| group.paused),
+                    topic_paused: entry.paused,
+                    done_last_hour: tally.done,
+                    failed_last_hour: tally.failed,
+                    ..GroupStats::default()
+                };
+                let ours =
+                    lanes.iter().filter(|stats| [id, GroupId::NONE].contains(&stats.lane.group));
+                ours.for_each(|lane| add(&mut stats, id, lane));
+                all.push(stats);
+            }
+        }
+        Ok(all)
+    }
+
+    /// Done, failed and lag for each of the last `minutes`, of at most 1,440, oldest first.
+    ///
+    /// The groups that match `topic` and `group` are added up.
+    pub async fn history(
+        &self,
+        topic: Option<&str>,
+        group: Option<&str>,
+        minutes: u32,
+    ) -> Result<Vec<Minute>, Error> {
+        check_count("the number of minutes", minutes as usize, 1..=1440)?;
+        let catalog = self.store.catalog().await?;
+        let topics =
+            catalog.topics.iter().filter(|(name, _)| topic.is_none_or(|topic| topic == &***name));
+        let groups = topics.flat_map(|(_, entry)| &entry.groups);
+        let groups = groups.filter(|entry| group.is_none_or(|group| group == entry.name));
+        let groups: Vec<GroupId> = groups.map(|group| group.id).collect();
+        Ok(self.store.minutes(&groups, minutes).await?)
+    }
+
+    /// The processes that consume, by host.
+    pub async fn instances(&self) -> Result<Vec<InstanceInfo>, Error> {
+        Ok(self.store.instances(&self.store.catalog().await?).await?)
+    }
+}
+
+fn add(stats: &mut GroupStats, group: GroupId, lane: &LaneStats) {
+    let exactly = |value| Count { value, capped: false };
+    let less = |count: Count, by: u64| Count { value: count.value.saturating_sub(by), ..count };
+    stats.oldest = stats.oldest.max(lane.oldest);
+    stats.delayed = stats.delayed + lane.not_due;
+    match lane.lane.kind {
+        Kind::Waiting => stats.blocked = stats.blocked + lane.due,
+        Kind::Dead | Kind::Callback => stats.dead = stats.dead + lane.due,
+        Kind::Running => {
+            stats.running = stats.running + less(lane.due, lane.dead);
+            stats.dead = stats.dead + exactly(lane.dead);
+        }
+        // A quick claim leaves its rows among the pending.
+        _ => {
+            stats.ready = stats.ready + less(lane.due, lane.running);
+            stats.running =
+                stats.running + exactly(if lane.running_in == group { lane.running } else { 0 });
+        }
+    }
+}

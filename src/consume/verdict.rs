@@ -1,0 +1,74 @@
+//! An outcome that waits to be written.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Hold;
+use crate::store::Change;
+
+/// A message weighs 1, and 1 more for each of these, since the binary log repeats its payload.
+const BYTES_PER_WEIGHT: usize = 8 << 10;
+/// Passing a key on is this much more work.
+const ORDERED_WEIGHT: usize = 5;
+/// A subscription claims no more while this weight of its outcomes is unwritten.
+pub(super) const MOST_UNSETTLED: usize = 5000;
+const SOON: Duration = Duration::from_millis(20);
+
+/// What to write for one claim.
+#[derive(Debug)]
+pub(crate) struct Verdict {
+    pub(super) hold: Hold,
+    pub(super) change: Change,
+    /// What to write instead if the count of outages has moved on from this.
+    excused: Option<(u64, Change)>,
+    pub(super) reached: Instant,
+}
+
+impl Verdict {
+    pub(super) fn new(hold: Hold, change: Change) -> Self {
+        let verdict = Self { hold, change, excused: None, reached: Instant::now() };
+        verdict.hold.claim.subscription.unsettled.fetch_add(verdict.weight(), Relaxed);
+        verdict
+    }
+
+    /// Decided at the last moment, because the settle may be the first to notice the outage.
+    pub(super) fn unless_outage(mut self, outages: u64, excused: Option<Change>) -> Self {
+        self.excused = excused.map(|change| (outages, change));
+        self
+    }
+
+    pub(super) fn weight(&self) -> usize {
+        self.hold.bytes / BYTES_PER_WEIGHT + if self.hold.ordered { ORDERED_WEIGHT } else { 1 }
+    }
+
+    /// Something else waits for this write: the next of its key, the next suspect or a quick retry.
+    pub(super) fn is_urgent(&self) -> bool {
+        let soon = matches!(&self.change, Change::Rewrite(rewrite) if rewrite.delay < Some(SOON));
+        // While more are about to run, their keys can pass on together.
+        let last = || self.hold.claim.subscription.waiting.lock().is_empty();
+        soon || self.hold.is_suspect() || (self.hold.ordered && last())
+    }
+
+    pub(super) fn current(&self, outages: u64) -> Change {
+        let mut change = match &self.excused {
+            Some((before, excused)) if *before != outages => excused.clone(),
+            _ => self.change.clone(),
+        };
+        // A delay runs from the failure, not from the write.
+        if let Change::Rewrite(rewrite) = &mut change {
+            rewrite.delay = rewrite.delay.map(|delay| delay.saturating_sub(self.reached.elapsed()));
+        }
+        change
+    }
+}
+
+impl Drop for Verdict {
+    fn drop(&mut self) {
+        let subscription = &self.hold.claim.subscription;
+        if subscription.unsettled.fetch_sub(self.weight(), Relaxed) >= MOST_UNSETTLED {
+            subscription.room.notify_one();
+        }
+    }
+}

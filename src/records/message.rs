@@ -1,0 +1,176 @@
+//! Messages as an operator sees them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::Cursor;
+use crate::{Error, Headers};
+
+/// A message's status in one group. The numbers are those of the `status` column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Status {
+    /// Waiting for its time, its key or a handler.
+    Pending = 0,
+    /// Claimed by an instance.
+    Running = 1,
+    /// Handled.
+    Done = 2,
+    /// Given up on, until it is resent or closed.
+    Dead = 3,
+    /// Ended without being handled.
+    Closed = 4,
+}
+
+impl Status {
+    /// Every status, by number.
+    pub const ALL: [Self; 5] = [Self::Pending, Self::Running, Self::Done, Self::Dead, Self::Closed];
+
+    /// Its name in lower case.
+    pub fn as_str(self) -> &'static str {
+        ["pending", "running", "done", "dead", "closed"][self as usize]
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl FromStr for Status {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let found = Self::ALL.into_iter().find(|status| status.as_str() == text);
+        found.ok_or_else(|| {
+            Error::InvalidInput("a status is pending, running, done, dead or closed".into())
+        })
+    }
+}
+
+/// One message, whole, with its state in each group.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct MessageInfo {
+    /// The id that `send` returned.
+    pub id: u64,
+    /// The topic's name.
+    pub topic: String,
+    /// The stored bytes. They serialise as `payload` if they are UTF-8, or else as `payload_base64`.
+    #[serde(flatten, serialize_with = "text_or_base64")]
+    pub payload: Vec<u8>,
+    /// Empty if they cannot be read.
+    pub headers: Headers,
+    /// The deduplication key.
+    pub dedup_key: Option<String>,
+    /// The ordering key.
+    pub ordering_key: Option<String>,
+    /// When it was sent.
+    #[serde(with = "humantime_serde")]
+    pub created_at: SystemTime,
+    /// One for each group that still has it.
+    pub groups: Vec<GroupState>,
+}
+
+fn text_or_base64<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    match std::str::from_utf8(bytes) {
+        Ok(text) => serializer.collect_map([("payload", text)]),
+        Err(_) => serializer.collect_map([("payload_base64", BASE64_STANDARD.encode(bytes))]),
+    }
+}
+
+/// A message's state in one group.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct GroupState {
+    /// `None` until the message has been given to its groups.
+    pub group: Option<String>,
+    /// The status.
+    pub status: Status,
+    /// It is pending behind an earlier message of its ordering key.
+    pub blocked: bool,
+    /// Later messages of its ordering key wait for it.
+    pub holds_key: bool,
+    /// Retries used.
+    pub retry_count: u32,
+    /// When it is or was due.
+    #[serde(with = "humantime_serde")]
+    pub execute_at: SystemTime,
+    /// When its status last changed.
+    #[serde(with = "humantime_serde")]
+    pub updated_at: SystemTime,
+    /// The host that runs it, while it is running.
+    pub host: Option<String>,
+    /// Its last failures, or the reason that it was closed, newest first.
+    pub failures: Vec<FailureRecord>,
+}
+
+/// One failure of a message.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FailureRecord {
+    /// When it was written.
+    #[serde(with = "humantime_serde")]
+    pub at: SystemTime,
+    /// The error and its causes.
+    pub error: String,
+}
+
+/// One line of a list: a message in one group, without all of its payload.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The id that `send` returned.
+    pub id: u64,
+    /// The topic's name.
+    pub topic: String,
+    /// Its state in the group.
+    #[serde(flatten)]
+    pub state: GroupState,
+    /// The deduplication key.
+    pub dedup_key: Option<String>,
+    /// The ordering key.
+    pub ordering_key: Option<String>,
+    /// When it was sent.
+    #[serde(with = "humantime_serde")]
+    pub created_at: SystemTime,
+    /// The size of the payload.
+    pub payload_bytes: u64,
+    /// The first 200 bytes of the payload, as text.
+    pub preview: String,
+}
+
+/// Part of a list.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Page {
+    /// The messages.
+    pub entries: Vec<Entry>,
+    /// Where to go on. A search that has run for a second returns what it has, which may be nothing.
+    pub next: Option<Cursor>,
+}
+
+/// Dead letters of one group whose last failures are alike.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ErrorGroup {
+    /// The topic's name.
+    pub topic: String,
+    /// The group's name.
+    pub group: Option<String>,
+    /// The first 200 characters of the error, with `#` for each number. For `Filter::error`.
+    pub pattern: String,
+    /// How many there are. Only the newest dead letters of each group are looked at.
+    pub count: super::Count,
+    /// The id of one of them.
+    pub example: u64,
+    /// When the latest died.
+    #[serde(with = "humantime_serde")]
+    pub latest: SystemTime,
+}

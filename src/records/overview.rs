@@ -1,0 +1,161 @@
+//! The queue as a whole.
+
+use std::fmt;
+use std::ops::Add;
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+
+/// A count that stops at a cap, so that it is quick on any table. It prints as `100000+` then.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Count {
+    /// The count, or the least that it is.
+    pub value: u64,
+    /// Counting stopped, so there may be more.
+    pub capped: bool,
+}
+
+impl Add for Count {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { value: self.value.saturating_add(other.value), capped: self.capped || other.capped }
+    }
+}
+
+impl fmt::Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{}{}", self.value, if self.capped { "+" } else { "" }))
+    }
+}
+
+/// How one group of one topic stands. Messages not yet given to their groups count in each.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct GroupStats {
+    /// The topic's name.
+    pub topic: String,
+    /// `None` for a topic that has no group, so that nobody consumes it.
+    pub group: Option<String>,
+    /// Due, and waiting for a handler.
+    pub ready: Count,
+    /// Not due yet: delayed, or waiting for a retry.
+    pub delayed: Count,
+    /// Claimed by an instance.
+    pub running: Count,
+    /// Waiting for an earlier message of their ordering key.
+    pub blocked: Count,
+    /// Dead letters.
+    pub dead: Count,
+    /// The age of the oldest pending or running message, from when it first fell due.
+    ///
+    /// It is taken from the first 2,000 in each of the group's lanes.
+    #[serde(rename = "oldest_seconds", serialize_with = "optional_seconds")]
+    pub oldest: Option<Duration>,
+    /// Live instances that run the group.
+    pub instances: u64,
+    /// The group itself is paused.
+    pub paused: bool,
+    /// The whole topic is paused.
+    pub topic_paused: bool,
+    /// Messages done in the last hour. Approximate.
+    pub done_last_hour: u64,
+    /// Runs that failed in the last hour. Approximate.
+    pub failed_last_hour: u64,
+}
+
+/// What happened in one minute. Approximate, since instances report with their heartbeats.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Minute {
+    /// When the minute began.
+    #[serde(with = "humantime_serde")]
+    pub at: SystemTime,
+    /// Messages done.
+    pub done: u64,
+    /// Runs that failed.
+    pub failed: u64,
+    /// The longest time from a message's due time to its handler.
+    #[serde(rename = "lag_seconds", serialize_with = "seconds")]
+    pub lag: Duration,
+}
+
+fn seconds<S: serde::Serializer>(span: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    span.as_secs_f64().serialize(serializer)
+}
+
+fn optional_seconds<S: serde::Serializer>(
+    span: &Option<Duration>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    span.map(|span| span.as_secs_f64()).serialize(serializer)
+}
+
+/// A process that consumes, or did within the last hour and has not shut down cleanly.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct InstanceInfo {
+    /// Random, in hexadecimal, and new with each start.
+    pub id: String,
+    /// Its host name.
+    pub host: String,
+    /// Its process id.
+    pub pid: u32,
+    /// Its first heartbeat.
+    #[serde(with = "humantime_serde")]
+    pub started_at: SystemTime,
+    /// When its last heartbeat runs out.
+    #[serde(with = "humantime_serde")]
+    pub expires_at: SystemTime,
+    /// Its heartbeat has not run out.
+    pub live: bool,
+    /// The topic and group of each of its subscriptions.
+    pub subscriptions: Vec<(String, String)>,
+}
+
+/// One change in the audit log.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct AuditEntry {
+    /// Its place in the log.
+    pub id: u64,
+    /// When it began.
+    #[serde(with = "humantime_serde")]
+    pub at: SystemTime,
+    /// Who made it.
+    pub who: String,
+    /// Why.
+    pub why: String,
+    /// Such as `resend`, `close`, `replay`, `pause`, `resume` or `remove group`.
+    pub action: String,
+    /// What it was done to.
+    pub target: String,
+    /// How many messages it changed.
+    pub messages: u64,
+}
+
+/// One result of [`doctor`](crate::admin::doctor).
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// `server`, `durability`, `privileges`, `schema`, `topics` or `groups`.
+    pub check: &'static str,
+    /// How bad it is.
+    pub level: Level,
+    /// What was found, and the cure.
+    pub text: String,
+}
+
+/// How bad a [`Finding`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Level {
+    /// Nothing is wrong.
+    Ok,
+    /// The queue runs, but this needs a look.
+    Warning,
+    /// The queue cannot run.
+    Error,
+}

@@ -1,0 +1,76 @@
+//! The audit log. An entry commits with the change that it tells of.
+
+use sqlx::{AssertSqlSafe, Executor, MySqlConnection};
+
+use super::read::time;
+use super::string;
+use crate::records::{AuditEntry, By};
+use crate::store::Store;
+use crate::store::sql::{execute, get, micros, text};
+
+/// One change, which may take many transactions.
+#[derive(Clone, Debug)]
+pub(crate) struct Audit {
+    pub(super) by: By,
+    action: &'static str,
+    target: String,
+    /// Its entry, once that is committed.
+    pub(super) id: Option<u64>,
+}
+
+impl Audit {
+    pub(crate) fn new(by: &By, action: &'static str, target: String) -> Self {
+        Self { by: by.clone(), action, target, id: None }
+    }
+
+    /// Writes the entry or adds to its count, and commits the open transaction. Returns its id.
+    pub(super) async fn commit(
+        &self,
+        conn: &mut MySqlConnection,
+        messages: usize,
+    ) -> sqlx::Result<u64> {
+        if let Some(id) = self.id {
+            execute(
+                conn,
+                format!(
+                    "UPDATE mq_audit SET messages = messages + {messages} WHERE id = {id}; COMMIT"
+                ),
+            )
+            .await?;
+            return Ok(id);
+        }
+        let values = [&self.by.who, &self.by.why, self.action, &self.target].map(string).join(", ");
+        let sql = format!(
+            "INSERT INTO mq_audit (who, why, action, target, messages) VALUES ({values}, {messages})"
+        );
+        let id = conn.execute(AssertSqlSafe(sql)).await?.last_insert_id();
+        execute(conn, "COMMIT").await?;
+        Ok(id)
+    }
+}
+
+impl Store {
+    pub(crate) async fn audit_log(
+        &self,
+        before: u64,
+        limit: usize,
+    ) -> sqlx::Result<Vec<AuditEntry>> {
+        let sql = format!(
+            "SELECT id, {at}, who, why, action, target, messages FROM mq_audit
+            WHERE id < {before} ORDER BY id DESC LIMIT {limit}",
+            at = micros("created_at"),
+        );
+        let read = |row| {
+            Ok(AuditEntry {
+                id: get(row, 0)?,
+                at: time(row, 1)?,
+                who: text(row, 2)?,
+                why: text(row, 3)?,
+                action: text(row, 4)?,
+                target: text(row, 5)?,
+                messages: get(row, 6)?,
+            })
+        };
+        self.query(sql).await?.iter().map(read).collect()
+    }
+}

@@ -1,0 +1,126 @@
+//! Which topics, groups and lanes there are.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::records::{Filter, Status};
+use crate::store::sql::{get, join, literal, text};
+use crate::store::{GroupId, Kind, Lane, Store, scan};
+
+#[derive(Debug, Default)]
+pub(crate) struct Catalog {
+    pub(crate) topics: BTreeMap<Arc<str>, TopicEntry>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct TopicEntry {
+    pub(crate) paused: bool,
+    pub(crate) groups: Vec<GroupEntry>,
+}
+
+#[derive(Debug)]
+pub(crate) struct GroupEntry {
+    pub(crate) id: GroupId,
+    pub(crate) name: String,
+    pub(crate) paused: bool,
+    /// It stays listed while it has done or closed messages.
+    pub(crate) removed: bool,
+}
+
+impl Catalog {
+    /// The lanes in which messages that match the filter's topic, group and status can be.
+    pub(crate) fn lanes(&self, filter: &Filter) -> Vec<Lane> {
+        use Kind::*;
+        let (of_topic, of_group): (&[Kind], &[Kind]) = match filter.status {
+            Some(Status::Pending) => (&[New, Unsorted], &[Ready, Suspect, Waiting]),
+            Some(Status::Running) => (&[New], &[Ready, Running]),
+            Some(Status::Done) => (&[Handover], &[Done]),
+            Some(Status::Dead) => (&[Handover], &[Running, Callback, Dead]),
+            Some(Status::Closed) => (&[Handover], &[Closed]),
+            None => (
+                &[New, Unsorted, Handover],
+                &[Ready, Suspect, Waiting, Running, Callback, Done, Dead, Closed],
+            ),
+        };
+        let mut lanes = Vec::new();
+        for (topic, entry) in &self.topics {
+            let named =
+                |group: &&GroupEntry| filter.group.as_ref().is_none_or(|name| *name == group.name);
+            let mut groups: Vec<GroupId> =
+                entry.groups.iter().filter(named).map(|group| group.id).collect();
+            if filter.topic.as_deref().is_some_and(|name| name != &**topic)
+                || (filter.group.is_some() && groups.is_empty())
+            {
+                continue;
+            }
+            groups.push(GroupId::NONE);
+            lanes.extend(of_topic.iter().map(|kind| Lane::new(topic, GroupId::NONE, *kind)));
+            for group in groups {
+                lanes.extend(of_group.iter().map(|kind| Lane::new(topic, group, *kind)));
+            }
+        }
+        lanes
+    }
+
+    pub(crate) fn group(&self, topic: &str, name: &str) -> Option<&GroupEntry> {
+        self.topics.get(topic)?.groups.iter().find(|group| group.name == name && !group.removed)
+    }
+}
+
+impl Store {
+    /// Every topic that has a message, a group or a pause.
+    pub(crate) async fn catalog(&self) -> sqlx::Result<Catalog> {
+        let mut catalog = Catalog::default();
+        let sql = "SELECT topic, id, name, paused, removed > 0 FROM mq_group
+            UNION ALL SELECT topic, 0, '', 1, 0 FROM mq_paused_topic ORDER BY 3";
+        for row in self.query(sql.into()).await? {
+            let entry = catalog.topics.entry(text(&row, 0)?.into()).or_default();
+            match GroupId(get(&row, 1)?) {
+                GroupId::NONE => entry.paused = true,
+                id => entry.groups.push(GroupEntry {
+                    id,
+                    name: text(&row, 2)?,
+                    paused: get::<u8>(&row, 3)? == 1,
+                    removed: get::<u8>(&row, 4)? == 1,
+                }),
+            }
+        }
+
+        // Hops through the index from each known topic. DISTINCT could read all of it.
+        let mut known: BTreeSet<Vec<u8>> =
+            catalog.topics.keys().map(|topic| topic.as_bytes().into()).collect();
+        let mut starts: Vec<Vec<u8>> = known.iter().cloned().chain([Vec::new()]).collect();
+        while !starts.is_empty() {
+            let hops = starts.split_off(starts.len().saturating_sub(500));
+            let hop = |topic| {
+                format!("SELECT MIN(topic) FROM mq_message WHERE topic > {}", literal(topic))
+            };
+            for row in self.query(join(hops.iter().map(hop), " UNION ALL ")).await? {
+                if let Some(topic) = get::<Option<Vec<u8>>>(&row, 0)?
+                    && known.insert(topic.clone())
+                {
+                    catalog.topics.entry(text(&row, 0)?.into()).or_default();
+                    starts.push(topic);
+                }
+            }
+        }
+        Ok(catalog)
+    }
+
+    /// Those of the lanes that have any row.
+    pub(crate) async fn occupied(&self, lanes: Vec<Lane>) -> sqlx::Result<Vec<Lane>> {
+        let mut occupied = Vec::new();
+        for lanes in lanes.chunks(4000) {
+            let asked: Vec<&Lane> = lanes.iter().collect();
+            let found =
+                self.admin.insist(|conn| Box::pin(scan::heads(conn, &asked, "TRUE"))).await?;
+            occupied.extend(
+                lanes
+                    .iter()
+                    .zip(found.firsts)
+                    .filter_map(|(lane, first)| first.and(Some(lane.clone()))),
+            );
+        }
+        Ok(occupied)
+    }
+}

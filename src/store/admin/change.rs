@@ -1,0 +1,169 @@
+//! Resending, closing and replaying messages, one small transaction at a time.
+
+use std::collections::BTreeMap;
+
+use sqlx::MySqlConnection;
+
+use super::walk::Walk;
+use super::{Audit, string};
+use crate::limits::fitting;
+use crate::store::route::placements;
+use crate::store::rows::{self, Listed};
+use crate::store::sql::{NOW, execute, get, text};
+use crate::store::{GroupId, Kind, Progress, RowId, Store, failures, groups};
+
+const BATCH_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Resend,
+    Close,
+    Replay,
+}
+
+impl Action {
+    /// The rows that it may change. Never a running one.
+    fn allowed(self) -> &'static str {
+        match self {
+            Self::Resend => {
+                "(status > 2 OR (status = 0 AND retry_count > 0))
+                AND group_id NOT IN (SELECT id FROM mq_group WHERE removed > 0)"
+            }
+            Self::Close => "status IN (0, 3)",
+            Self::Replay => {
+                "status = 2 AND group_id NOT IN (SELECT id FROM mq_group WHERE removed > 0)"
+            }
+        }
+    }
+
+    fn assignments(self, audit: &Audit) -> String {
+        match self {
+            Self::Close => close(&format!("closed by {}: {}", audit.by.who, audit.by.why)),
+            // An ordered message that gave up its key joins the line again, by its lane.
+            Self::Resend | Self::Replay => format!(
+                "status = 0, stage = IF(group_id = 0, {new}, {ready}), retry_count = 0, crash_count = 0,
+                callbacks_left = 0, token = 0, execute_at = {NOW}, updated_at = {NOW}",
+                new = Kind::New,
+                ready = Kind::Ready,
+            ),
+        }
+    }
+}
+
+pub(super) fn close(reason: &str) -> String {
+    let failures = failures::with("failures", &string(reason));
+    format!("status = 4, callbacks_left = 0, token = 0, updated_at = {NOW}, failures = {failures}")
+}
+
+/// What one batch did.
+#[derive(Debug, Default)]
+pub(crate) struct Changed {
+    pub(crate) changed: usize,
+    /// Rows that it may change, but that were locked or did not fit.
+    pub(crate) left: Vec<RowId>,
+}
+
+impl Store {
+    /// How many of the rows the action would change.
+    pub(crate) async fn changeable(&self, action: Action, ids: &[RowId]) -> sqlx::Result<usize> {
+        let rest = format!("AND {}", action.allowed());
+        let read =
+            self.admin.insist(|conn| Box::pin(rows::read(conn, "status", ids.to_vec(), &rest)));
+        Ok(read.await?.len())
+    }
+
+    /// Changes those of the rows that still match the walk's filter, for `group` if one is named.
+    pub(crate) async fn change(
+        &self,
+        action: Action,
+        walk: &Walk,
+        group: Option<&str>,
+        ids: &[RowId],
+        audit: &mut Audit,
+    ) -> sqlx::Result<Changed> {
+        let (rest, entry) = (format!("AND {} AND {}", walk.condition, action.allowed()), &*audit);
+        let work = self.admin.insist(|conn| {
+            let rest = &rest;
+            Box::pin(async move {
+                execute(conn, "BEGIN").await?;
+                let locked = rows::read(
+                    conn,
+                    "size",
+                    ids.to_vec(),
+                    &format!("{rest} FOR UPDATE SKIP LOCKED"),
+                )
+                .await?;
+                let sizes = locked.iter().map(|row| get::<u32>(row, 2).map(|size| size as usize));
+                let fit = fitting(sizes.collect::<sqlx::Result<Vec<_>>>()?, BATCH_BYTES);
+                let taken = rows::ids(&locked[..fit])?;
+                let others: Vec<RowId> =
+                    ids.iter().copied().filter(|id| !taken.contains(id)).collect();
+                let left = rows::ids(&rows::read(conn, "size", others, rest).await?)?;
+
+                let targets = match group {
+                    Some(group) => self.rows_of_group(conn, taken, group).await?,
+                    None => taken,
+                };
+                let changed = targets.len();
+                rows::update(conn, &action.assignments(entry), targets).await?;
+                let id = match changed {
+                    0 => execute(conn, "COMMIT").await.map(|_| entry.id)?,
+                    _ => Some(entry.commit(conn, changed).await?),
+                };
+                Ok((Changed { changed, left }, id))
+            })
+        });
+        let (changed, id) = work.await?;
+        audit.id = id;
+        Ok(changed)
+    }
+
+    /// A change to one group must spare the others, so rows in no group are first given to them all.
+    async fn rows_of_group(
+        &self,
+        conn: &mut MySqlConnection,
+        ids: Vec<RowId>,
+        name: &str,
+    ) -> sqlx::Result<Vec<RowId>> {
+        let mut unassigned: BTreeMap<String, Vec<RowId>> = BTreeMap::new();
+        let mut targets = Vec::new();
+        for row in rows::read(conn, "group_id, topic", ids, "").await? {
+            match GroupId(get(&row, 2)?) {
+                GroupId::NONE => {
+                    unassigned.entry(text(&row, 3)?).or_default().push(RowId::read(&row)?)
+                }
+                _ => targets.push(RowId::read(&row)?),
+            }
+        }
+        for (topic, ids) in unassigned {
+            let named = groups::named(conn, &topic).await?;
+            let Some(ours) = named.iter().find(|group| group.name == name) else { continue };
+            let found = rows::read(conn, &rows::details(BATCH_BYTES), ids.clone(), "").await?;
+            let listed = found.iter().map(Listed::read).collect::<sqlx::Result<_>>()?;
+            let rows = rows::load(conn, listed).await?;
+            let closed = rows::lock(conn, ids, "status = 4").await?;
+
+            let groups: Vec<GroupId> = named.iter().map(|group| group.id).collect();
+            let mut placements = placements(&rows, &groups);
+            let mut still_closed = Vec::new();
+            for placement in &mut placements {
+                if placement.row.content.ordering_key.is_some() {
+                    placement.stage = Kind::Unsorted;
+                }
+                let row = RowId {
+                    id: placement.row.id.id,
+                    copy: if placement.is_copy { placement.group.0 } else { 0 },
+                };
+                if placement.group == ours.id {
+                    targets.push(row);
+                } else if placement.is_copy && closed.contains(&placement.row.id) {
+                    still_closed.push(row);
+                }
+            }
+            self.place(conn, &topic, &placements, groups, Progress::default()).await?;
+            rows::update(conn, &close("closed before it was given to this group"), still_closed)
+                .await?;
+        }
+        Ok(targets)
+    }
+}

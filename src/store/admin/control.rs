@@ -1,0 +1,119 @@
+//! Pausing, and removing groups.
+//!
+//! A removed group keeps its row until its messages are purged, so that whatever a crash or a late
+//! router leaves behind is still found and closed.
+
+use std::sync::Arc;
+
+use sqlx::MySqlConnection;
+
+use super::Audit;
+use super::change::close;
+use crate::limits::fitting;
+use crate::store::sql::{NOW, execute, fetch, get, literal, text};
+use crate::store::{GroupId, Kind, Lane, Position, Store, rows};
+
+const BATCH_ROWS: usize = 1000;
+const BATCH_BYTES: usize = 8 << 20;
+
+impl Store {
+    pub(crate) async fn set_paused(
+        &self,
+        topic: &str,
+        group: Option<GroupId>,
+        paused: bool,
+        audit: &Audit,
+    ) -> sqlx::Result<()> {
+        let topic = literal(topic);
+        let sql = match group {
+            Some(GroupId(id)) => format!("UPDATE mq_group SET paused = {paused} WHERE id = {id}"),
+            None if paused => {
+                format!("INSERT IGNORE INTO mq_paused_topic (topic) VALUES ({topic})")
+            }
+            None => format!("DELETE FROM mq_paused_topic WHERE topic = {topic}"),
+        };
+        self.audited(sql, audit).await.map(drop)
+    }
+
+    /// From this commit on, the group gets no message and makes no claim.
+    pub(crate) async fn mark_removed(&self, group: GroupId, audit: &mut Audit) -> sqlx::Result<()> {
+        let sql =
+            format!("UPDATE mq_group SET removed = id, created_at = {NOW} WHERE id = {}", group.0);
+        audit.id = Some(self.audited(sql, audit).await?);
+        Ok(())
+    }
+
+    pub(crate) async fn audited(&self, sql: String, audit: &Audit) -> sqlx::Result<u64> {
+        let sql = &format!("BEGIN; {sql}");
+        self.admin
+            .insist(|conn| {
+                Box::pin(async move {
+                    execute(conn, sql.clone()).await?;
+                    audit.commit(conn, 0).await
+                })
+            })
+            .await
+    }
+
+    /// Closes all that a removed group had not finished, and frees its keys. Returns how many.
+    pub(crate) async fn close_group(
+        &self,
+        topic: &str,
+        group: GroupId,
+        audit: Option<&Audit>,
+    ) -> sqlx::Result<u64> {
+        let (topic, mut closed): (Arc<str>, u64) = (topic.into(), 0);
+        // The waiting go first, so that no key is passed to them.
+        for kind in
+            [Kind::Waiting, Kind::Ready, Kind::Suspect, Kind::Running, Kind::Callback, Kind::Dead]
+        {
+            let lane = &Lane::new(&topic, group, kind);
+            while let count @ 1.. =
+                self.admin.insist(|conn| Box::pin(close_batch(conn, lane, audit))).await?
+            {
+                closed += count as u64;
+            }
+        }
+        let sql = format!("DELETE FROM mq_order WHERE group_id = {} LIMIT {BATCH_ROWS}", group.0);
+        while self.admin.insist(|conn| Box::pin(execute(conn, sql.clone()))).await? > 0 {}
+        Ok(closed)
+    }
+
+    /// Finishes removals, and forgets each group once nothing of it is left.
+    pub(crate) async fn finish_removals(&self) -> sqlx::Result<()> {
+        let sql = format!(
+            "SELECT id, topic, created_at < {NOW} - INTERVAL 1 HOUR FROM mq_group WHERE removed > 0"
+        );
+        for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
+            let (group, topic): (GroupId, Arc<str>) =
+                (GroupId(get(&row, 0)?), text(&row, 1)?.into());
+            self.close_group(&topic, group, None).await?;
+            let ended = [Kind::Done, Kind::Closed].map(|kind| Lane::new(&topic, group, kind));
+            if get::<u8>(&row, 2)? == 1 && self.occupied(ended.into()).await?.is_empty() {
+                self.query(format!("DELETE FROM mq_group WHERE id = {}", group.0)).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn close_batch(
+    conn: &mut MySqlConnection,
+    lane: &Lane,
+    audit: Option<&Audit>,
+) -> sqlx::Result<usize> {
+    let entries = lane.entries(Position::HEAD);
+    let sql = format!(
+        "BEGIN; SELECT id, copy, size {entries} ORDER BY lane_at, id LIMIT {BATCH_ROWS} FOR UPDATE SKIP LOCKED"
+    );
+    let found = fetch(conn, sql).await?;
+    let sizes = found.iter().map(|row| get::<u32>(row, 2).map(|size| size as usize));
+    let fit = fitting(sizes.collect::<sqlx::Result<Vec<_>>>()?, BATCH_BYTES);
+    let set = format!("{}, holds_key = 0", close("closed because its group was removed"));
+    rows::update(conn, &set, rows::ids(&found[..fit])?).await?;
+    match audit {
+        Some(audit) => audit.commit(conn, fit).await?,
+        None => execute(conn, "COMMIT").await?,
+    };
+    Ok(fit)
+}

@@ -1,0 +1,42 @@
+//! Checks of the server and the account that start-up does not make.
+
+use std::collections::HashMap;
+
+use crate::store::sql::text;
+use crate::store::{Store, fault, schema};
+
+impl Store {
+    /// The settings that decide what a crash of the server loses, and its version.
+    pub(crate) async fn durability(&self) -> sqlx::Result<HashMap<String, String>> {
+        let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name IN
+            ('version', 'innodb_flush_log_at_trx_commit', 'log_bin', 'sync_binlog', 'read_only')";
+        self.query(sql.into()).await?.iter().map(|row| Ok((text(row, 0)?, text(row, 1)?))).collect()
+    }
+
+    /// Each privilege that the account lacks, with its table. No row is changed.
+    pub(crate) async fn missing_privileges(&self) -> sqlx::Result<Vec<String>> {
+        let mut missing = Vec::new();
+        for (table, column) in schema::tables().zip(schema::first_columns()) {
+            let statements = [
+                ("SELECT", format!("SELECT {column} FROM {table} WHERE FALSE")),
+                (
+                    "INSERT",
+                    format!("INSERT INTO {table} ({column}) SELECT NULL FROM DUAL WHERE FALSE"),
+                ),
+                ("UPDATE", format!("UPDATE {table} SET {column} = NULL WHERE FALSE")),
+                ("DELETE", format!("DELETE FROM {table} WHERE FALSE")),
+            ];
+            for (privilege, sql) in statements {
+                // The server checks privileges first, so any other refusal means that it has them.
+                match self.query(format!("EXPLAIN {sql}")).await {
+                    Err(error) if matches!(fault::number(&error), Some(1142 | 1143)) => {
+                        missing.push(format!("{privilege} on {table}"));
+                    }
+                    Err(error) if fault::is_disconnect(&error) => return Err(error),
+                    _ => {}
+                }
+            }
+        }
+        Ok(missing)
+    }
+}

@@ -1,0 +1,151 @@
+//! Counting lanes, and reading what instances have reported.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::Catalog;
+use super::read::time;
+use crate::records::{Count, InstanceInfo, Minute};
+use crate::store::sql::{NOW, NOW_MICROS, get, join, list, micros, text};
+use crate::store::{GroupId, Kind, Lane, Position, Store, Tally};
+use crate::time::Micros;
+
+/// The index entries, and the whole rows, that one call reads. The lanes share them.
+const ENTRIES: usize = 200_000;
+const ROWS: usize = 10_000;
+
+#[derive(Debug)]
+pub(crate) struct LaneStats {
+    pub(crate) lane: Lane,
+    /// All of the lane, unless it is sorted by due time.
+    pub(crate) due: Count,
+    pub(crate) not_due: Count,
+    /// Running rows near the head, and the group that runs them.
+    pub(crate) running: u64,
+    pub(crate) running_in: GroupId,
+    /// Dead rows near the head of a lane that is not for them alone.
+    pub(crate) dead: u64,
+    pub(crate) oldest: Option<Duration>,
+}
+
+impl Store {
+    pub(crate) async fn lane_stats(&self, lanes: Vec<Lane>) -> sqlx::Result<Vec<LaneStats>> {
+        let share = |total: usize| total / lanes.len().max(1);
+        let (cap, window) = (share(ENTRIES).clamp(1000, 100_000), share(ROWS).clamp(100, 2000));
+        let count = |lane: &Lane, condition: &str| {
+            let entries = lane.entries(Position::HEAD);
+            format!("(SELECT COUNT(*) FROM (SELECT 1 {entries} AND {condition} LIMIT {cap}) c)")
+        };
+        let select = |(index, lane): (usize, &Lane)| {
+            let (due, not_due) = match lane.kind {
+                Kind::New | Kind::Ready | Kind::Suspect => (
+                    count(lane, &format!("lane_at <= {NOW_MICROS}")),
+                    count(lane, &format!("lane_at > {NOW_MICROS}")),
+                ),
+                _ => (count(lane, "TRUE"), "0".into()),
+            };
+            let rows = if matches!(lane.kind, Kind::Dead | Kind::Callback) { 0 } else { window };
+            format!(
+                "SELECT {index}, {due}, {not_due}, COUNT(IF(status = 1, 1, NULL)),
+                    COALESCE(MAX(IF(status = 1, group_id, 0)), 0), COUNT(IF(status = 3, 1, NULL)),
+                    {NOW_MICROS}, MIN(IF(status < 2, since, NULL))
+                FROM (SELECT status, group_id, {since} AS since {entries} ORDER BY lane_at, id LIMIT {rows}) head",
+                since = micros("IF(retry_count > 0, created_at, GREATEST(created_at, execute_at))"),
+                entries = lane.entries(Position::HEAD),
+            )
+        };
+        let mut stats = Vec::new();
+        for lanes in lanes.chunks(100) {
+            for row in self.query(join(lanes.iter().enumerate().map(select), " UNION ALL ")).await?
+            {
+                let count = |index| {
+                    get(&row, index).map(|value| Count { value, capped: value == cap as u64 })
+                };
+                let Some(lane) = lanes.get(get::<u64>(&row, 0)? as usize) else { continue };
+                let (now, since) =
+                    (Micros(get(&row, 6)?), get::<Option<i64>>(&row, 7)?.map(Micros));
+                stats.push(LaneStats {
+                    lane: lane.clone(),
+                    due: count(1)?,
+                    not_due: count(2)?,
+                    running: get(&row, 3)?,
+                    running_in: GroupId(get(&row, 4)?),
+                    dead: get(&row, 5)?,
+                    oldest: since.filter(|since| *since <= now).map(|since| now.since(since)),
+                });
+            }
+        }
+        Ok(stats)
+    }
+
+    pub(crate) async fn last_hour(&self) -> sqlx::Result<HashMap<GroupId, Tally>> {
+        let sql = format!(
+            "SELECT group_id, CAST(SUM(done) AS UNSIGNED), CAST(SUM(failed) AS UNSIGNED) FROM mq_minute
+            WHERE minute > {NOW} - INTERVAL 1 HOUR GROUP BY group_id"
+        );
+        let read = |row| {
+            Ok((
+                GroupId(get(row, 0)?),
+                Tally { done: get(row, 1)?, failed: get(row, 2)?, lag: Duration::ZERO },
+            ))
+        };
+        self.query(sql).await?.iter().map(read).collect()
+    }
+
+    /// The last `count` minutes of these groups together, oldest first and with no gaps.
+    pub(crate) async fn minutes(
+        &self,
+        groups: &[GroupId],
+        count: u32,
+    ) -> sqlx::Result<Vec<Minute>> {
+        const MINUTE: i64 = 60_000_000;
+        let sql = format!(
+            "SELECT {minute}, CAST(SUM(done) AS UNSIGNED), CAST(SUM(failed) AS UNSIGNED), MAX(lag_ms) FROM mq_minute
+            WHERE minute > {NOW} - INTERVAL {count} MINUTE AND group_id IN ({groups}) GROUP BY minute;
+            SELECT {NOW_MICROS}",
+            minute = micros("minute"),
+            groups = list(groups.iter().map(|group| group.0).chain([0])),
+        );
+        let mut rows = self.query(sql).await?;
+        let now: i64 = get(&rows.pop().ok_or(sqlx::Error::RowNotFound)?, 0)?;
+        let mut reported = HashMap::new();
+        for row in rows {
+            reported.insert(get::<i64>(&row, 0)?, (get(&row, 1)?, get(&row, 2)?, get(&row, 3)?));
+        }
+        let minute = |ago: i64| {
+            let at = (now / MINUTE - ago) * MINUTE;
+            let (done, failed, lag_ms) = reported.get(&at).copied().unwrap_or_default();
+            Minute { at: Micros(at).to_system(), done, failed, lag: Duration::from_millis(lag_ms) }
+        };
+        Ok((0..i64::from(count)).rev().map(minute).collect())
+    }
+
+    pub(crate) async fn instances(&self, catalog: &Catalog) -> sqlx::Result<Vec<InstanceInfo>> {
+        let mut names = HashMap::new();
+        for (topic, entry) in &catalog.topics {
+            let live = entry.groups.iter().filter(|group| !group.removed);
+            names.extend(live.map(|group| (group.id.0, (topic.to_string(), group.name.clone()))));
+        }
+        let sql = format!(
+            "SELECT id, host, pid, {started}, {expires}, expires_at > {NOW}, group_ids FROM mq_instance ORDER BY host, started_at",
+            started = micros("started_at"),
+            expires = micros("expires_at"),
+        );
+        let read = |row| {
+            let groups: Vec<u32> = serde_json::from_str(&text(row, 6)?).unwrap_or_default();
+            let mut subscriptions: Vec<_> =
+                groups.iter().filter_map(|id| names.get(id).cloned()).collect();
+            subscriptions.sort();
+            Ok(InstanceInfo {
+                id: format!("{:016x}", get::<u64>(row, 0)?),
+                host: text(row, 1)?,
+                pid: get(row, 2)?,
+                started_at: time(row, 3)?,
+                expires_at: time(row, 4)?,
+                live: get::<u8>(row, 5)? == 1,
+                subscriptions,
+            })
+        };
+        self.query(sql).await?.iter().map(read).collect()
+    }
+}

@@ -1,0 +1,49 @@
+//! What this process does, through the `metrics` facade.
+
+use std::time::Duration;
+
+use metrics::{Counter, Histogram, counter, histogram};
+
+/// Bound to the recorder that is installed when the subscription begins.
+#[derive(Debug)]
+pub(crate) struct GroupMetrics {
+    done: Counter,
+    failed: Counter,
+    dead: Counter,
+    lag: Histogram,
+    handler: Histogram,
+}
+
+impl GroupMetrics {
+    pub(crate) fn new(topic: &str, group: &str) -> Self {
+        let labels = [("topic", topic.to_owned()), ("group", group.to_owned())];
+        Self {
+            done: counter!("reliable_mq_done_total", &labels),
+            failed: counter!("reliable_mq_failed_total", &labels),
+            dead: counter!("reliable_mq_dead_total", &labels),
+            lag: histogram!("reliable_mq_lag_seconds", &labels),
+            handler: histogram!("reliable_mq_handler_seconds", &labels),
+        }
+    }
+
+    pub(crate) fn started(&self, lag: Duration) {
+        self.lag.record(lag);
+    }
+
+    pub(crate) fn handled(&self, took: Duration) {
+        self.handler.record(took);
+    }
+
+    pub(crate) fn done(&self) {
+        self.done.increment(1);
+    }
+
+    pub(crate) fn failed(&self, dead: bool) {
+        self.failed.increment(1);
+        self.dead.increment(dead.into());
+    }
+}
+
+pub(crate) fn sent(topic: &str, messages: usize) {
+    counter!("reliable_mq_sent_total", "topic" => topic.to_owned()).increment(messages as u64);
+}

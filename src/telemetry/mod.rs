@@ -1,0 +1,43 @@
+//! Metrics and trace context. Without their cargo features these do nothing.
+
+#[cfg(feature = "metrics")]
+mod metrics;
+#[cfg(feature = "otel")]
+mod trace;
+
+#[cfg(feature = "metrics")]
+pub(crate) use self::metrics::{GroupMetrics, sent};
+#[cfg(feature = "otel")]
+pub(crate) use trace::{inject, link};
+
+#[cfg(not(feature = "metrics"))]
+mod no_metrics {
+    use std::time::Duration;
+
+    #[derive(Debug)]
+    pub(crate) struct GroupMetrics;
+
+    impl GroupMetrics {
+        pub(crate) fn new(_topic: &str, _group: &str) -> Self {
+            Self
+        }
+        pub(crate) fn started(&self, _lag: Duration) {}
+        pub(crate) fn handled(&self, _took: Duration) {}
+        pub(crate) fn done(&self) {}
+        pub(crate) fn failed(&self, _dead: bool) {}
+    }
+
+    pub(crate) fn sent(_topic: &str, _messages: usize) {}
+}
+#[cfg(not(feature = "metrics"))]
+pub(crate) use no_metrics::{GroupMetrics, sent};
+
+#[cfg(not(feature = "otel"))]
+mod no_trace {
+    use crate::Headers;
+
+    pub(crate) fn inject(_headers: &mut Headers) {}
+    pub(crate) fn link(_span: &tracing::Span, _headers: &Headers, _alone: bool) {}
+}
+#[cfg(not(feature = "otel"))]
+pub(crate) use no_trace::{inject, link};
