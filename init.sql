@@ -19,6 +19,8 @@ CREATE TABLE IF NOT EXISTS mq_message (
     headers        TEXT             NULL COMMENT 'JSON object of strings',
     dedup_key      VARBINARY(256)   NULL,
     ordering_key   VARBINARY(256)   NULL,
+    priority       TINYINT          NOT NULL DEFAULT 0 COMMENT '1 high, 0 normal, -1 low',
+    expires_at     DATETIME(6)      NULL COMMENT 'closed if it has not started by then',
     failures       MEDIUMTEXT       NULL COMMENT 'JSON array, newest first',
 
     -- The rest belongs to the queue. Fixed widths let a claim rewrite its row in place.
@@ -34,9 +36,10 @@ CREATE TABLE IF NOT EXISTS mq_message (
     -- column, so the entry of a quickly handled message moves only once.
     lane INT UNSIGNED AS (CASE
         WHEN status = 0 AND ordering_key IS NOT NULL AND holds_key = 0 THEN IF(stage = 4, group_id * 16 + 4, 1)
-        WHEN status < 2 AND stage = 0 THEN 0
-        WHEN status = 0 THEN group_id * 16 + IF(stage = 3, 3, 2)
-        WHEN status = 1 THEN group_id * 16 + IF(stage = 2, 2, 5)
+        WHEN status < 2 AND stage = 0 THEN IF(priority = 0, 0, IF(priority > 0, 11, 12))
+        WHEN status = 0 AND stage = 3 THEN group_id * 16 + 3
+        WHEN status = 1 AND stage <> 2 THEN group_id * 16 + 5
+        WHEN status < 2 THEN group_id * 16 + IF(priority = 0, 2, IF(priority > 0, 13, 14))
         WHEN holds_key = 1 AND (status <> 3 OR stage = 7) THEN 7
         WHEN status = 3 AND callbacks_left > 0 THEN group_id * 16 + IF(stage = 5, 5, 6)
         ELSE group_id * 16 + 6 + status END) STORED,
@@ -85,6 +88,28 @@ CREATE TABLE IF NOT EXISTS mq_order (
 -- One row for each topic with a group. Its lock gives one instance at a time the ordering keys.
 CREATE TABLE IF NOT EXISTS mq_topic (
     topic VARBINARY(128) NOT NULL PRIMARY KEY
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- The limits of a group over all instances, and what has been used of them.
+CREATE TABLE IF NOT EXISTS mq_limit (
+    group_id    INT UNSIGNED    NOT NULL PRIMARY KEY,
+    rate        INT UNSIGNED    NULL,
+    period_us   BIGINT UNSIGNED NULL,
+    concurrency INT UNSIGNED    NULL,
+    full_at     BIGINT          NOT NULL DEFAULT 0 COMMENT 'when the rate allows a whole burst again, in microseconds',
+    running     BIGINT UNSIGNED NOT NULL COMMENT 'no fewer than its claims'
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- Messages that are sent on a schedule.
+CREATE TABLE IF NOT EXISTS mq_schedule (
+    name     VARBINARY(128) NOT NULL PRIMARY KEY,
+    topic    VARBINARY(128) NOT NULL,
+    payload  BLOB           NOT NULL,
+    rule     VARBINARY(255) NOT NULL,
+    zone     VARBINARY(64)  NOT NULL,
+    catch_up INT UNSIGNED   NOT NULL COMMENT 'how many missed ticks are sent',
+    next_at  DATETIME(6)    NULL,
+    last_at  DATETIME(6)    NULL
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
 -- Topics that are paused for all their groups.

@@ -4,12 +4,15 @@ pub mod admin;
 mod budget;
 mod config;
 mod consume;
+#[cfg(feature = "cron")]
+mod cron;
 mod error;
 mod failure;
 mod finish;
 mod limits;
 mod message;
 mod payload;
+mod priority;
 mod pulse;
 mod queue;
 mod records;
@@ -26,15 +29,18 @@ mod watch;
 pub use async_trait::async_trait;
 pub use config::Config;
 pub use consume::{DeadLetterHandler, Handler, SubscribeBuilder};
+#[cfg(feature = "cron")]
+pub use cron::{CatchUp, ScheduleBuilder};
 pub use error::Error;
 pub use failure::Failure;
 pub use message::{DeadLetter, Message};
 pub use payload::{Decode, Encode, Headers, Raw};
+pub use priority::Priority;
 pub use pulse::{Health, LoopHealth};
 pub use queue::Queue;
 pub use retry::{Exponential, Fixed, Retry, Steps};
-pub use send::{InTransaction, Outgoing, SendBuilder, Sent, Tx};
-pub use store::{INIT_SQL, migrate};
+pub use send::{InTransaction, Outgoing, Reschedule, SendBuilder, Sent, Tx};
+pub use store::{Amended, INIT_SQL, Which, migrate};
 pub use topic::{DEFAULT_GROUP, Topic};
 
 /// Compiles the examples in the guides.
@@ -55,5 +61,9 @@ mod guides {
         groups: "groups.md",
         ordering: "ordering.md",
         sending: "sending.md",
+    }
+    #[cfg(feature = "cron")]
+    guides! {
+        scheduling: "scheduling.md",
     }
 }

@@ -6,6 +6,9 @@ use std::time::SystemTime;
 use crate::send::{Ending, Settlement};
 use crate::{Decode, Error, Headers, Tx};
 
+/// The header in which a schedule's message carries its tick.
+pub(crate) const SCHEDULED_AT: &str = "scheduled-at";
+
 /// One delivery of a message to a group.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -34,6 +37,11 @@ pub struct Message<T> {
 }
 
 impl<T> Message<T> {
+    /// The tick that a schedule sent it for, which stays the same on every retry.
+    pub fn scheduled_at(&self) -> Option<SystemTime> {
+        humantime_serde::re::humantime::parse_rfc3339(self.headers.get(SCHEDULED_AT)?).ok()
+    }
+
     /// Begins a transaction whose commit also marks this message done.
     ///
     /// Its writes, and any messages sent in it, therefore happen exactly once. The commit fails and

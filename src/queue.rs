@@ -13,8 +13,8 @@ use crate::admin::Admin;
 use crate::consume::{Instance, Subscriptions};
 use crate::store::Store;
 use crate::{
-    Config, Decode, Encode, Error, Health, InTransaction, Outgoing, SendBuilder, Sent,
-    SubscribeBuilder, Topic, Tx, limits, upkeep,
+    Amended, Config, Decode, Encode, Error, Health, InTransaction, Outgoing, Reschedule,
+    SendBuilder, Sent, SubscribeBuilder, Topic, Tx, Which, limits, upkeep,
 };
 
 /// One instance of the queue. Clones are cheap and share it.
@@ -26,6 +26,8 @@ pub struct Queue {
     subscriptions: Arc<Subscriptions>,
     shutdown: CancellationToken,
     upkeep: TaskTracker,
+    #[cfg(feature = "cron")]
+    ticker: Arc<crate::cron::Ticker>,
 }
 
 impl Queue {
@@ -40,10 +42,14 @@ impl Queue {
     pub async fn with_config(pool: MySqlPool, config: Config) -> Result<Self, Error> {
         config.check()?;
         let store = Arc::new(Store::open(pool, config.stuck_timeout).await?);
+        let instance = Instance::new(config, store);
+        let (shutdown, upkeep) = (CancellationToken::new(), TaskTracker::new());
         let queue = Self {
-            subscriptions: Subscriptions::new(Instance::new(config, store)),
-            shutdown: CancellationToken::new(),
-            upkeep: TaskTracker::new(),
+            #[cfg(feature = "cron")]
+            ticker: crate::cron::Ticker::new(instance.clone(), shutdown.clone(), upkeep.clone()),
+            subscriptions: Subscriptions::new(instance),
+            shutdown,
+            upkeep,
         };
         queue.upkeep.spawn(upkeep::run(&queue.subscriptions, queue.shutdown.clone()));
         queue.upkeep.close();
@@ -83,6 +89,47 @@ impl Queue {
         messages: impl IntoIterator<Item = Outgoing<T>>,
     ) -> BoxFuture<'a, Result<Vec<Sent>, Error>> {
         self.instance().outbox.send_all(tx, topic, messages)
+    }
+
+    /// Cancels a delayed message that is not yet due, by id or deduplication key, inside `tx`.
+    ///
+    /// The message is closed for every group, and its key is free to be sent again.
+    pub fn cancel<'a, T>(
+        &'a self,
+        tx: &'a mut impl InTransaction,
+        topic: &Topic<T>,
+        which: impl Into<Which>,
+    ) -> BoxFuture<'a, Result<Amended, Error>> {
+        Box::pin(self.reschedule(tx, topic, which).amend(None))
+    }
+
+    /// Moves a delayed message that is not yet due, by id or deduplication key, inside `tx`.
+    pub fn reschedule<'a, T>(
+        &'a self,
+        tx: &'a mut impl InTransaction,
+        topic: &Topic<T>,
+        which: impl Into<Which>,
+    ) -> Reschedule<'a> {
+        Reschedule::new(&self.instance().outbox, tx, topic, which.into())
+    }
+
+    /// Begins a schedule that sends `payload` at each tick, or changes the one of this name.
+    ///
+    /// Call it at every start. Each tick makes one message, however many instances have registered it.
+    #[cfg(feature = "cron")]
+    pub fn schedule<T: Encode>(
+        &self,
+        name: impl Into<String>,
+        topic: &Topic<T>,
+        payload: &T,
+    ) -> crate::ScheduleBuilder {
+        crate::ScheduleBuilder::new(self.ticker.clone(), name.into(), topic, payload)
+    }
+
+    /// Removes a schedule for all instances. Returns whether there was one.
+    #[cfg(feature = "cron")]
+    pub async fn unschedule(&self, name: &str) -> Result<bool, Error> {
+        self.ticker.remove(name).await
     }
 
     /// Begins a subscription. It consumes from the moment that its `handle` call has been awaited.

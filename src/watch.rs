@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
+use crate::Priority;
 use crate::store::{Kind, Lane, Position, Progress};
 use crate::time::Micros;
 
@@ -44,6 +45,8 @@ struct State {
     began: Position,
     traffic: Option<Instant>,
     scanned: Instant,
+    /// A scan has answered at least once.
+    known: bool,
     /// The head is not scanned again before this, if it was slow.
     rest_head_until: Instant,
 }
@@ -83,7 +86,8 @@ impl Watch {
             turn: 0,
             began: Position::HEAD,
             traffic: None,
-            scanned: now.checked_sub(idle).unwrap_or(now),
+            scanned: now,
+            known: false,
             rest_head_until: now,
         };
         Self { lane, idle, state: Mutex::new(state), changed: Notify::new(), scan }
@@ -95,15 +99,10 @@ impl Watch {
         self.merge(Position::at(at), Instant::now() + wait);
     }
 
-    /// Asks for a pass over the lane, in case it has work.
-    pub(crate) fn look(&self) {
-        let floor = self.state.lock().floor;
-        self.merge(Position::at(floor), Instant::now());
-    }
-
     /// Notes that a row has just arrived. The scan finds it if it lies before the floor.
     pub(crate) fn nudge(&self) {
-        self.look();
+        let floor = self.state.lock().floor;
+        self.merge(Position::at(floor), Instant::now());
         self.hurry();
     }
 
@@ -158,6 +157,17 @@ impl Watch {
         }
     }
 
+    /// Waits for the first scan of the lane.
+    async fn known(&self) {
+        loop {
+            let changed = self.changed.notified();
+            if self.state.lock().known {
+                return;
+            }
+            changed.await;
+        }
+    }
+
     /// Begins a pass over the lane, if it has due work and no other pass runs.
     pub(crate) fn take(&self) -> Option<Pass<'_>> {
         let mut state = self.state.lock();
@@ -177,14 +187,15 @@ impl Watch {
         self.state.lock().pace(self.idle, now)
     }
 
-    /// Joins a scan that comes round every `tick`, if it is this lane's turn.
-    pub(crate) fn probe(&self, now: Instant, tick: Duration) -> Option<Probe> {
+    /// Joins a scan that comes round every `tick`, if it is this lane's turn or it comes `along`.
+    pub(crate) fn probe(&self, now: Instant, tick: Duration, along: bool) -> Option<Probe> {
         let mut state = self.state.lock();
         let from_head = now >= state.rest_head_until;
         let busy = state.due_from(now).is_some() || state.turn % 2 == 1;
         // A busy lane is asked only for late commits behind its position.
         let pace = if busy { self.idle } else { state.pace(self.idle, now) };
-        if now - state.scanned + tick / 2 < pace || (busy && !from_head) {
+        let its_turn = now - state.scanned + tick / 2 >= pace || !state.known;
+        if !(its_turn || (along && !busy)) || (busy && !from_head) {
             return None;
         }
         state.scanned = now;
@@ -210,6 +221,50 @@ impl Watch {
         if let Some(at) = first {
             self.expect(at, now);
         }
+        if !std::mem::replace(&mut self.state.lock().known, true) {
+            self.changed.notify_waiters();
+        }
+    }
+}
+
+/// The watches of a kind of lane that there is one of for each priority.
+#[derive(Debug)]
+pub(crate) struct Ranks([Arc<Watch>; 3]);
+
+impl Ranks {
+    /// `watch` is called for the highest priority first, which is the order that scans answer in.
+    pub(crate) fn new(watch: impl FnMut(Priority) -> Arc<Watch>) -> Self {
+        Self(Priority::HIGHEST_FIRST.map(watch))
+    }
+
+    /// Waits until any has due work.
+    pub(crate) async fn due(&self) {
+        let [high, normal, low] = &self.0;
+        tokio::select! { () = high.due() => {}, () = normal.due() => {}, () = low.due() => {} }
+    }
+
+    /// Waits until each has been scanned.
+    pub(crate) async fn known(&self) {
+        for watch in &self.0 {
+            watch.known().await;
+        }
+    }
+
+    pub(crate) fn highest_due(&self) -> Option<&Watch> {
+        self.0.iter().map(|watch| &**watch).find(|watch| watch.due_from().is_some())
+    }
+
+    /// One is enough, since the scan takes a topic's priorities together.
+    pub(crate) fn hurry(&self) {
+        self[Priority::Normal].hurry();
+    }
+}
+
+impl std::ops::Index<Priority> for Ranks {
+    type Output = Watch;
+
+    fn index(&self, priority: Priority) -> &Watch {
+        &self.0[(Priority::High as i8 - priority as i8) as usize]
     }
 }
 

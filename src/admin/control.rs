@@ -39,6 +39,16 @@ impl Admin {
         Ok(self.store.set_paused(topic, group, paused, &audit).await?)
     }
 
+    /// Removes a schedule. An instance that still registers it brings it back when it next starts.
+    pub async fn remove_schedule(&self, name: &str, by: &By) -> Result<(), Error> {
+        by.check()?;
+        if !self.schedules().await?.iter().any(|schedule| schedule.name == name) {
+            return Err(Error::NotFound(format!("there is no schedule {name:?}")));
+        }
+        let audit = Audit::new(by, "remove schedule", format!("schedule={name:?}"));
+        Ok(self.store.remove_schedule(name, &audit).await?)
+    }
+
     /// Removes a group for good, and returns how many of its messages that closed.
     ///
     /// It is refused while the group has live instances, or pending, running or dead messages. With

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Admin, Count, Filter, GroupStats, InstanceInfo, Minute};
+use super::{Admin, Count, Filter, GroupStats, InstanceInfo, Minute, RateLimit, ScheduleInfo};
 use crate::Error;
 use crate::limits::check_count;
 use crate::store::{GroupId, Kind, LaneStats};
@@ -17,7 +17,7 @@ impl Admin {
         for stats in store.lane_stats(store.occupied(lanes).await?).await? {
             counted.entry(stats.lane.topic.clone()).or_default().push(stats);
         }
-        let last_hour = store.last_hour().await?;
+        let (last_hour, limits) = (store.last_hour().await?, store.limits().await?);
         let mut instances: HashMap<(String, String), u64> = HashMap::new();
         for instance in
             store.instances(&catalog).await?.into_iter().filter(|instance| instance.live)
@@ -39,6 +39,7 @@ impl Admin {
             for group in groups {
                 let id = group.map_or(GroupId::NONE, |group| group.id);
                 let tally = last_hour.get(&id).copied().unwrap_or_default();
+                let limits = limits.get(&id).copied().unwrap_or_default();
                 let running =
                     group.and_then(|group| instances.get(&(topic.to_string(), group.name.clone())));
                 let mut stats = GroupStats {
@@ -47,6 +48,10 @@ impl Admin {
                     instances: running.copied().unwrap_or(0),
                     paused: group.is_some_and(|group| group.paused),
                     topic_paused: entry.paused,
+                    rate_limit: limits
+                        .rate
+                        .map(|(messages, period)| RateLimit { messages, period }),
+                    global_concurrency: limits.concurrency,
                     done_last_hour: tally.done,
                     failed_last_hour: tally.failed,
                     ..GroupStats::default()
@@ -77,6 +82,11 @@ impl Admin {
         let groups = groups.filter(|entry| group.is_none_or(|group| group == entry.name));
         let groups: Vec<GroupId> = groups.map(|group| group.id).collect();
         Ok(self.store.minutes(&groups, minutes).await?)
+    }
+
+    /// Every schedule, by name.
+    pub async fn schedules(&self) -> Result<Vec<ScheduleInfo>, Error> {
+        Ok(self.store.schedules().await?)
     }
 
     /// The processes that consume, by host.

@@ -12,6 +12,7 @@ use super::subscriptions::Request;
 use super::{DeadLetterHandler, Handler, Subscriptions};
 use crate::config::MILLISECOND;
 use crate::limits::{self, check_count, check_duration};
+use crate::store::Limits;
 use crate::{DEFAULT_GROUP, DeadLetter, Decode, Error, Failure, Message, Retry, Topic};
 
 /// A subscription's options. Give it a handler with one of the `handle` methods, and await that.
@@ -28,6 +29,7 @@ pub struct SubscribeBuilder<T> {
     timeout: Option<Duration>,
     retention: Option<Duration>,
     callback: Option<Callback>,
+    limits: Limits,
     move_on: bool,
     replace: bool,
 }
@@ -44,6 +46,7 @@ impl<T: Decode> SubscribeBuilder<T> {
             timeout: None,
             retention: None,
             callback: None,
+            limits: Limits::default(),
             move_on: false,
             replace: false,
         }
@@ -60,6 +63,22 @@ impl<T: Decode> SubscribeBuilder<T> {
     /// How many calls of the handler run at once in this instance.
     pub fn concurrency(mut self, concurrency: usize) -> Self {
         self.concurrency = Some(concurrency);
+        self
+    }
+
+    /// Claims at most `messages` in each `period`, for the group over all instances together.
+    ///
+    /// After a quiet spell, one period's worth may start at once. Retries count too.
+    pub fn rate_limit(mut self, messages: u32, period: Duration) -> Self {
+        self.limits.rate = Some((messages, period));
+        self
+    }
+
+    /// Bounds how many of the group's messages are claimed at once, over all instances together.
+    ///
+    /// It is also this instance's [`concurrency`](Self::concurrency), unless that is set.
+    pub fn global_concurrency(mut self, messages: u32) -> Self {
+        self.limits.concurrency = Some(messages);
         self
     }
 
@@ -172,10 +191,11 @@ impl<T: Decode> SubscribeBuilder<T> {
     async fn start(self, call: Call, batch_size: usize, batch_wait: Duration) -> Result<(), Error> {
         let config = &self.subscriptions.instance.config;
         let retry = self.retry.unwrap_or_else(|| config.retry.clone());
+        let global = self.limits.concurrency.map(|limit| limit as usize);
         let plan = Plan {
             call,
             callback: self.callback,
-            concurrency: self.concurrency.unwrap_or(config.concurrency),
+            concurrency: self.concurrency.or(global).unwrap_or(config.concurrency),
             batch_size,
             batch_wait,
             timeout: self.timeout.unwrap_or(config.handler_timeout),
@@ -183,11 +203,17 @@ impl<T: Decode> SubscribeBuilder<T> {
             retry,
             callback_attempts: config.callback_attempts,
             move_on: self.move_on,
+            limits: self.limits,
         };
         let retention = self.retention.or(config.chosen_retention());
 
         limits::check_name("group name", &self.group)?;
         plan.retry.check()?;
+        check_count("the global concurrency", global.unwrap_or(1), 1..=limits::CONCURRENCY)?;
+        if let Some((messages, period)) = self.limits.rate {
+            check_count("the rate limit", messages as usize, 1..=1_000_000_000)?;
+            check_duration("the period of the rate limit", period, MILLISECOND)?;
+        }
         check_count("the concurrency", plan.concurrency, 1..=limits::CONCURRENCY)?;
         check_count("the batch size", batch_size, 1..=limits::BATCH_SIZE)?;
         check_duration("the batch wait", batch_wait, Duration::ZERO)?;

@@ -2,29 +2,30 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-
 use std::time::Duration;
 
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::hold::Claim;
 use super::instance::Ticket;
+use super::sizer::{BATCH_BYTES, BATCH_ROWS, Sizer};
 use super::subscription::Subscription;
 use super::verdict::MOST_UNSETTLED;
 use super::waiting::{Delivery, PATIENCE};
-use crate::store::{self, Claimant, Kind, Position, Progress, Row, Window};
+use crate::Priority;
+use crate::store::{self, Claimant, Kind, Row};
 use crate::time::Micros;
 use crate::watch::Watch;
 
 const PAUSE_POLL: Duration = Duration::from_millis(500);
-const BATCH_ROWS: usize = 1000;
-const BATCH_BYTES: usize = 4 << 20;
 
 pub(super) async fn claim(subscription: Arc<Subscription>) {
     let Subscription { feed, instance, .. } = &*subscription;
     let mut direct = feed.direct.subscribe();
     let mut sizer = Sizer::default();
+    // Until when a limit allows nothing.
+    let mut limited: Option<Instant> = None;
     while !subscription.stopped.is_cancelled() {
         let plan = subscription.plan();
         subscription.release_waiting(false);
@@ -32,7 +33,18 @@ pub(super) async fn claim(subscription: Arc<Subscription>) {
         subscription.start_calls();
         let alarm = subscription.waiting.lock().alarm(&plan);
         let is_direct = *direct.borrow_and_update() == Some(subscription.group);
+        let limits = plan.limits;
         let work = async {
+            // First, so that a hand-off cannot overtake a backlog that no scan has seen yet.
+            subscription.ready.known().await;
+            feed.channel.new.known().await;
+            match limited {
+                Some(until) if limits.concurrency.is_some() => {
+                    drop(timeout_at(until, subscription.freed.notified()).await)
+                }
+                Some(until) => sleep_until(until).await,
+                None => {}
+            }
             tokio::select! {
                 () = subscription.ready.due() => {}
                 () = subscription.suspects.due() => {}
@@ -45,8 +57,8 @@ pub(super) async fn claim(subscription: Arc<Subscription>) {
         tokio::select! {
             biased;
             () = subscription.stopped.cancelled() => {}
-            () = work, if room > 0 => claim_once(&subscription, is_direct, &mut sizer).await,
-            () = subscription.room.notified() => {}
+            () = work, if room > 0 => limited = claim_once(&subscription, is_direct, &mut sizer).await,
+            () = subscription.room.notified() => limited = limited.filter(|_| subscription.plan().limits == limits),
             _ = direct.changed() => {}
             () = sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
         }
@@ -54,28 +66,35 @@ pub(super) async fn claim(subscription: Arc<Subscription>) {
     subscription.release_waiting(true);
 }
 
-/// Claims from the source with the oldest work. The channel comes last, so it overtakes no backlog.
-async fn claim_once(subscription: &Arc<Subscription>, is_direct: bool, sizer: &mut Sizer) {
+/// Claims from the source with the most urgent work. Returns when to try again if a limit forbids it.
+async fn claim_once(
+    subscription: &Arc<Subscription>,
+    is_direct: bool,
+    sizer: &mut Sizer,
+) -> Option<Instant> {
+    let Subscription { feed, instance, ready, suspects, .. } = &**subscription;
     let room = subscription.room_for_claim().min(BATCH_ROWS);
     if room == 0 {
-        return;
+        return None;
     }
-    if subscription.suspects.due_from().is_some() {
-        match subscription.instance.suspect.clone().try_acquire_owned() {
-            Ok(permit) => {
-                return from_lane(subscription, &subscription.suspects, 1, sizer, Some(permit))
-                    .await;
-            }
-            Err(_) => subscription.suspects.take().into_iter().for_each(|pass| pass.put_off()),
+    if suspects.due_from().is_some() {
+        match instance.suspect.clone().try_acquire_owned() {
+            Ok(permit) => return from_lane(subscription, suspects, 1, sizer, Some(permit)).await,
+            Err(_) => suspects.take().into_iter().for_each(|pass| pass.put_off()),
         }
     }
-    let lanes = [Some(&subscription.ready), is_direct.then_some(&subscription.feed.channel.new)];
-    let due = lanes.into_iter().flatten().filter_map(|watch| Some((watch.due_from()?, watch)));
-    match due.min_by_key(|(from, _)| *from) {
-        Some((_, watch)) => from_lane(subscription, watch, room, sizer, None).await,
-        None if is_direct => from_channel(subscription, room).await,
-        None => {}
+    for priority in Priority::HIGHEST_FIRST {
+        let lanes = [Some(&ready[priority]), is_direct.then_some(&feed.channel.new[priority])];
+        let due = lanes.into_iter().flatten().filter_map(|watch| Some((watch.due_from()?, watch)));
+        if let Some((_, oldest)) = due.min_by_key(|(from, _)| *from) {
+            return from_lane(subscription, oldest, room, sizer, None).await;
+        }
+        // After the lanes of its priority, so that it overtakes no backlog.
+        if is_direct && priority == Priority::Normal && from_channel(subscription, room).await {
+            break;
+        }
     }
+    None
 }
 
 async fn from_lane(
@@ -84,49 +103,65 @@ async fn from_lane(
     room: usize,
     sizer: &mut Sizer,
     suspect: Option<OwnedSemaphorePermit>,
-) {
+) -> Option<Instant> {
     let Subscription { feed, instance, .. } = &**subscription;
-    let Some(pass) = watch.take() else { return };
-    let ticket = instance.ticket();
+    let pass = watch.take()?;
+    let (ticket, asked) = (instance.ticket(), Instant::now());
     let window = sizer.window(pass.from, room);
     let result = instance.store.claim(&watch.lane, window, subscription.claimant(&ticket)).await;
     match instance.claims.check(result).await {
         None => sizer.learn(None),
+        Some(store::Claim::Limited(wait)) => return Some(Instant::now() + wait),
         Some(store::Claim::Refused) => {
-            drop(pass);
+            drop((pass, suspect));
             wait_while_paused(subscription).await;
         }
         Some(store::Claim::Won(rows, progress)) => {
             sizer.learn(Some(&progress));
             pass.finish(&progress);
-            match (watch.lane.kind, progress.more) {
-                (Kind::New, Some(_)) => feed.channel.clear(),
-                (Kind::New, None) => feed.channel.forget(rows.iter().map(|row| row.id.id)),
+            match (watch.lane.kind, watch.lane.priority, progress.more) {
+                (Kind::New, Priority::Normal, Some(_)) => feed.channel.clear(),
+                (Kind::New, Priority::Normal, None) => {
+                    feed.channel.forget(rows.iter().map(|row| row.id.id))
+                }
                 _ => {}
             }
-            subscription.accept(
-                rows,
-                progress.now,
-                Claim::new(subscription, Some(ticket), false, suspect),
-            );
+            let claim = Claim::new(subscription, Some(ticket), false, suspect);
+            subscription.accept(rows, (asked, progress.now), claim);
         }
     }
+    None
 }
 
-async fn from_channel(subscription: &Arc<Subscription>, room: usize) {
+/// Returns whether the channel had anything.
+async fn from_channel(subscription: &Arc<Subscription>, room: usize) -> bool {
     let Subscription { feed, instance, .. } = &**subscription;
     let offers = feed.channel.take(room, BATCH_BYTES);
-    let (offered, ticket) = (offers.len(), instance.ticket());
-    let result =
-        instance.store.claim_offers(&feed.topic, offers, subscription.claimant(&ticket)).await;
-    let (rows, now) = instance.claims.check(result).await.unwrap_or_default();
-    if rows.len() < offered {
-        // Another instance was quicker, or the topic has a new group. A pass finds out which.
-        feed.channel.new.nudge();
-    } else {
-        feed.channel.new.hurry();
+    let (offered, mut won) = (offers.len(), 0);
+    if offered == 0 {
+        return false;
     }
-    subscription.accept(rows, now, Claim::new(subscription, Some(ticket), false, None));
+    let (ticket, asked) = (instance.ticket(), Instant::now());
+    let by = subscription.claimant(&ticket);
+    // A limit is checked only by a pass.
+    if !by.limits.any() {
+        let result = instance.store.claim_offers(&feed.topic, offers, by).await;
+        let (rows, now) = instance.claims.check(result).await.unwrap_or_default();
+        won = rows.len();
+        subscription.accept(
+            rows,
+            (asked, now),
+            Claim::new(subscription, Some(ticket), false, None),
+        );
+    }
+    // Another instance may have been quicker, or the topic may have a new group. A pass finds out.
+    let new = &feed.channel.new[Priority::Normal];
+    if won < offered {
+        new.nudge()
+    } else {
+        new.hurry()
+    }
+    true
 }
 
 /// Finds out why a claim was refused, and stays here for as long as the group may not claim.
@@ -150,12 +185,17 @@ async fn wait_while_paused(subscription: &Subscription) {
 
 impl Subscription {
     pub(super) fn claimant(&self, ticket: &Ticket) -> Claimant {
-        let waits = self.plan().batch_wait > PATIENCE;
+        let (plan, waiting) = (self.plan(), self.waiting.lock());
         Claimant {
             group: self.group,
             owner: self.instance.id,
             token: ticket.token,
-            slow: waits || self.waiting.lock().is_slow(),
+            // A global concurrency counts the lane that slow claims go to.
+            slow: plan.batch_wait > PATIENCE
+                || plan.limits.concurrency.is_some()
+                || waiting.is_slow(),
+            limits: plan.limits,
+            idle: waiting.room(&plan).0,
         }
     }
 
@@ -173,11 +213,13 @@ impl Subscription {
         }
     }
 
-    fn accept(&self, rows: Vec<Row>, now: Micros, claim: Arc<Claim>) {
+    /// The database's clock read `now` at some moment after `asked`.
+    fn accept(&self, rows: Vec<Row>, (asked, now): (Instant, Micros), claim: Arc<Claim>) {
         let since = Instant::now();
         self.waiting.lock().extend(rows.into_iter().map(|row| Delivery {
             hold: claim.hold(&row),
             _spent: self.instance.ahead.spend(row.content.bytes()),
+            deadline: row.terms.expires_at.and_then(|at| asked.checked_add(at.since(now))),
             lag: now.since(row.execute_at.max(row.created_at)),
             row,
             since,
@@ -189,36 +231,6 @@ impl Subscription {
         let stale = self.waiting.lock().take_stale(&plan, all);
         for delivery in stale {
             self.instance.settler.submit(delivery.hold.release());
-        }
-    }
-}
-
-/// Asks for fewer rows when they are large, since the server reads every payload that it passes.
-#[derive(Debug)]
-pub(super) struct Sizer {
-    rows: usize,
-}
-
-impl Default for Sizer {
-    fn default() -> Self {
-        Self { rows: 32 }
-    }
-}
-
-impl Sizer {
-    pub(super) fn window(&self, from: Position, rows: usize) -> Window {
-        Window { from, rows: rows.min(self.rows), bytes: BATCH_BYTES }
-    }
-
-    /// Takes a pass's progress, or `None` if it failed, perhaps by taking too long.
-    pub(super) fn learn(&mut self, progress: Option<&Progress>) {
-        match progress {
-            None => self.rows = (self.rows / 2).clamp(1, Self::default().rows),
-            Some(Progress { rows: 0, .. }) => {}
-            Some(Progress { rows, bytes, .. }) => {
-                let fit = BATCH_BYTES / (bytes / rows).max(1);
-                self.rows = fit.clamp(1, self.rows * 4).min(BATCH_ROWS);
-            }
         }
     }
 }

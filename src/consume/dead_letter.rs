@@ -8,11 +8,11 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use tracing::Instrument;
 
-use super::claim::Sizer;
 use super::handler::{Callback, guarded};
 use super::hold::Claim;
 use super::plan::{self, Plan};
 use super::run::{headers, key, log, unless_cancelled};
+use super::sizer::Sizer;
 use super::subscription::Subscription;
 use super::{Hold, Verdict};
 use crate::DeadLetter;

@@ -34,7 +34,10 @@ impl Feed {
             let lane = Lane::new(&topic, GroupId::NONE, kind);
             instance.scan.watch(lane, config.scan_interval * slowness)
         };
-        let (new, unsorted) = (watch(Kind::New, 1), watch(Kind::Unsorted, 1));
+        let new = instance
+            .scan
+            .watch_ranks(Lane::new(&topic, GroupId::NONE, Kind::New), config.scan_interval);
+        let unsorted = watch(Kind::Unsorted, 1);
         let feed = Arc::new(Self {
             instance: instance.clone(),
             channel: Arc::new(Channel::new(new, unsorted, config.channel_capacity)),

@@ -8,6 +8,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::instance::Ticket;
 use super::subscription::Subscription;
 use super::{Verdict, plan};
+use crate::Priority;
 use crate::store::{Change, Counts, Fence, Next, Row, Settled, Stray};
 use crate::time::Micros;
 
@@ -18,6 +19,7 @@ pub(crate) struct Hold {
     pub(super) bytes: usize,
     pub(super) ordered: bool,
     execute_at: Micros,
+    priority: Priority,
     pub(super) claim: Arc<Claim>,
 }
 
@@ -57,6 +59,7 @@ impl Claim {
             bytes: row.content.bytes(),
             ordered: row.content.ordering_key.is_some(),
             execute_at: row.execute_at,
+            priority: row.terms.priority,
             claim: self.clone(),
         }
     }
@@ -75,6 +78,8 @@ impl Hold {
             bytes: stray.bytes,
             ordered: stray.ordered,
             execute_at: stray.execute_at,
+            // The scan finds it if it has another.
+            priority: Priority::Normal,
             claim: Claim::new(subscription, None, stray.dead, None),
         };
         match crashed {
@@ -100,17 +105,19 @@ impl Hold {
     /// Wakes the lane that `change` has moved the row to.
     pub(super) fn settled(&self, change: &Change, settled: &Settled) {
         let (subscription, now) = (&self.claim.subscription, settled.now);
+        subscription.freed.notify_one();
         let Change::Rewrite(rewrite) = change else {
             subscription.meter.done();
             return match settled.passed_on.get(&self.fence.row) {
-                Some(next) => subscription.ready.expect(*next, now),
+                Some(next) => subscription.ready[Priority::Normal].expect(*next, now),
                 None => self.pass_key(),
             };
         };
         let due = rewrite.delay.map_or(self.execute_at, |delay| now.plus(delay));
         match rewrite.next {
-            Next::Pending => subscription.ready.expect(due, now),
+            Next::Pending => subscription.ready[self.priority].expect(due, now),
             Next::Suspect => subscription.suspects.expect(due, now),
+            Next::Closed => return self.pass_key(),
             Next::DeadMovingOn if self.ordered => self.pass_key(),
             _ if rewrite.counts.callbacks_left > 0 => subscription.callbacks.expect(due, now),
             _ => {}

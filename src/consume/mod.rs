@@ -13,6 +13,7 @@ mod route;
 mod run;
 mod scan;
 mod settle;
+mod sizer;
 mod subscription;
 mod subscriptions;
 mod verdict;

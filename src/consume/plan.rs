@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::handler::{Call, Callback};
 use crate::failure::Kind;
-use crate::store::{Change, Counts, Next, Rewrite};
+use crate::store::{Change, Counts, EXPIRED, Limits, Next, Rewrite};
 use crate::{Failure, Retry};
 
 /// After this many crashes a message runs apart from the other suspects.
@@ -26,6 +26,7 @@ pub(super) struct Plan {
     pub(super) max_retries: u32,
     pub(super) callback_attempts: u8,
     pub(super) move_on: bool,
+    pub(super) limits: Limits,
 }
 
 impl Plan {
@@ -74,6 +75,15 @@ impl Plan {
 pub(super) fn after_outage(counts: Counts, failure: &Failure) -> Option<Change> {
     let reason = Some(format!("{failure} (not counted: the database was lost meanwhile)"));
     (failure.kind == Kind::Retry).then(|| again(counts.retries, AFTER_OUTAGE, reason))
+}
+
+pub(super) fn expired(counts: Counts) -> Change {
+    Change::Rewrite(Rewrite {
+        next: Next::Closed,
+        counts,
+        delay: None,
+        failure: Some(EXPIRED.into()),
+    })
 }
 
 /// Gives a claim back as it was.

@@ -4,12 +4,10 @@
 
 use std::sync::Arc;
 
-use super::claim::Sizer;
 use super::feed::Feed;
+use super::sizer::{BATCH_ROWS, Sizer};
 use crate::store::Kind;
 use crate::watch::Watch;
-
-const BATCH: usize = 1000;
 
 pub(super) async fn route(feed: Arc<Feed>) {
     let mut direct = feed.direct.subscribe();
@@ -25,8 +23,10 @@ pub(super) async fn route(feed: Arc<Feed>) {
         }
         run_once(&feed, &feed.handover, &mut sizer).await;
         run_once(&feed, &feed.channel.unsorted, &mut sizer).await;
-        if feed.direct.borrow().is_none() {
-            run_once(&feed, &feed.channel.new, &mut sizer).await;
+        if feed.direct.borrow().is_none()
+            && let Some(new) = feed.channel.new.highest_due()
+        {
+            run_once(&feed, new, &mut sizer).await;
         }
     }
 }
@@ -34,7 +34,7 @@ pub(super) async fn route(feed: Arc<Feed>) {
 async fn run_once(feed: &Feed, watch: &Watch, sizer: &mut Sizer) {
     let Some(pass) = watch.take() else { return };
     let (store, lane) = (&feed.instance.store, &watch.lane);
-    let window = sizer.window(pass.from, BATCH);
+    let window = sizer.window(pass.from, BATCH_ROWS);
     let result = match lane.kind {
         Kind::New => store.fan_out(lane, window).await,
         Kind::Unsorted => store.line_up(lane, window).await,
@@ -52,8 +52,10 @@ async fn run_once(feed: &Feed, watch: &Watch, sizer: &mut Sizer) {
         feed.set_groups(groups);
     }
     for subscription in feed.subscriptions() {
-        if let Some(due) = routed.ready.get(&subscription.group) {
-            subscription.ready.expect(*due, routed.progress.now);
+        for ((_, priority), due) in
+            routed.ready.iter().rev().filter(|((group, _), _)| *group == subscription.group)
+        {
+            subscription.ready[*priority].expect(*due, routed.progress.now);
         }
         // A dead letter's callback comes after it has given up its key.
         if lane.kind == Kind::Handover && subscription.plan().move_on {

@@ -57,8 +57,14 @@ async fn work(subscription: Arc<Subscription>, mut plan: Arc<Plan>, mut batch: V
     }
 }
 
-async fn call(subscription: &Subscription, plan: &Plan, batch: Vec<Delivery>, began: Instant) {
+async fn call(subscription: &Subscription, plan: &Plan, mut batch: Vec<Delivery>, began: Instant) {
     let instance = &subscription.instance;
+    for Delivery { hold, .. } in
+        batch.extract_if(.., |delivery| delivery.deadline.is_some_and(|at| at <= began))
+    {
+        let change = plan::expired(hold.counts);
+        instance.settler.submit(Verdict::new(hold, change));
+    }
     let span = span(subscription, &batch);
     let mut holds = Vec::with_capacity(batch.len());
     let mut messages = Vec::with_capacity(batch.len());
@@ -100,6 +106,7 @@ async fn call(subscription: &Subscription, plan: &Plan, batch: Vec<Delivery>, be
                     });
                 }
                 subscription.meter.done();
+                subscription.freed.notify_one();
                 hold.pass_key();
             }
             (_, None) => instance.settler.submit(hold.release()),

@@ -1,5 +1,6 @@
 //! The one loop that asks the database which lanes have work.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -8,8 +9,8 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
 use crate::pulse::Pulse;
-use crate::store::{Lane, Store};
-use crate::watch::{Probe, Watch};
+use crate::store::{GroupId, Lane, Store};
+use crate::watch::{Probe, Ranks, Watch};
 
 const HEADS_PER_STATEMENT: usize = 2000;
 const FLOORS_PER_STATEMENT: usize = 200;
@@ -38,6 +39,10 @@ impl Scan {
         self.watches.lock().push(Arc::downgrade(&watch));
         self.wake.notify_one();
         watch
+    }
+
+    pub(super) fn watch_ranks(&self, lane: Lane, idle: Duration) -> Ranks {
+        Ranks::new(|priority| self.watch(Lane { priority, ..lane.clone() }, idle))
     }
 
     pub(super) async fn run(&self, store: &Store) {
@@ -70,8 +75,22 @@ impl Scan {
         let watches: Vec<Arc<Watch>> = watches.iter().filter_map(Weak::upgrade).collect();
         let tick = watches.iter().map(|watch| watch.pace(now)).min();
         let tick = tick.unwrap_or(Duration::from_secs(3600));
-        let probe = |watch: Arc<Watch>| watch.probe(now, tick).map(|probe| (watch, probe));
-        (tick, watches.into_iter().filter_map(probe).collect())
+        let probes: Vec<_> = watches.iter().map(|watch| watch.probe(now, tick, false)).collect();
+        // A topic's priorities are seen in one snapshot, so that none is claimed ahead of a higher.
+        fn family(Watch { lane, .. }: &Watch) -> Option<(&str, GroupId)> {
+            lane.kind.has_priorities().then_some((&lane.topic, lane.group))
+        }
+        let asked = watches.iter().zip(&probes).filter(|(_, probe)| probe.is_some());
+        let asked: HashSet<_> = asked.filter_map(|(watch, _)| family(watch)).collect();
+        let complete = |(watch, probe): (&Arc<Watch>, Option<Probe>)| {
+            let along = || {
+                family(watch)
+                    .filter(|family| asked.contains(family))
+                    .and_then(|_| watch.probe(now, tick, true))
+            };
+            Some((watch.clone(), probe.or_else(along)?))
+        };
+        (tick, watches.iter().zip(probes).filter_map(complete).collect())
     }
 }
 

@@ -17,7 +17,7 @@ use super::waiting::Waiting;
 use super::{Instance, claim, dead_letter};
 use crate::pulse::Throttle;
 use crate::store::{GroupId, Kind, Lane, Spares};
-use crate::watch::Watch;
+use crate::watch::{Ranks, Watch};
 
 /// After the grace period, how long an ending waits for the database.
 const SETTLE_GRACE: Duration = Duration::from_secs(5);
@@ -28,7 +28,7 @@ pub(crate) struct Subscription {
     pub(super) feed: Arc<Feed>,
     pub(super) group: GroupId,
     pub(super) name: String,
-    pub(super) ready: Arc<Watch>,
+    pub(super) ready: Ranks,
     pub(super) suspects: Arc<Watch>,
     pub(super) callbacks: Arc<Watch>,
     pub(super) waiting: Mutex<Waiting>,
@@ -38,6 +38,8 @@ pub(crate) struct Subscription {
     pub(super) held_up: AtomicBool,
     /// Tells the claim loop that there may be room for more.
     pub(super) room: Notify,
+    /// Tells it that one of our claims has ended, which frees a slot of a global concurrency.
+    pub(super) freed: Notify,
     /// Nothing more is claimed or started.
     pub(super) stopped: CancellationToken,
     /// What still runs is cancelled.
@@ -64,13 +66,17 @@ impl Subscription {
             group,
             meter: instance.meters.add(group, &feed.topic, &name),
             name,
-            ready: watch(Kind::Ready, 1),
+            ready: instance.scan.watch_ranks(
+                Lane::new(&feed.topic, group, Kind::Ready),
+                instance.config.scan_interval,
+            ),
             suspects: watch(Kind::Suspect, RARELY),
             callbacks: watch(Kind::Callback, RARELY),
             waiting: Mutex::default(),
             unsettled: AtomicUsize::new(0),
             held_up: AtomicBool::new(false),
             room: Notify::new(),
+            freed: Notify::new(),
             stopped: CancellationToken::new(),
             cancelled: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -79,9 +85,6 @@ impl Subscription {
             death_log: Throttle::default(),
             plan: RwLock::new(Arc::new(plan)),
         });
-        // Looked at first, so that a hand-off cannot overtake a backlog that no scan has seen yet.
-        subscription.ready.look();
-        feed.channel.new.look();
         subscription.tasks.spawn(claim::claim(subscription.clone()));
         subscription.tasks.spawn(dead_letter::call_back(subscription.clone()));
         subscription
@@ -95,6 +98,7 @@ impl Subscription {
         *self.plan.write() = Arc::new(plan);
         self.waiting.lock().forget_pace();
         self.room.notify_one();
+        self.freed.notify_one();
         self.callbacks.hurry();
     }
 

@@ -81,6 +81,7 @@ impl Subscriptions {
         let groups = self.instance.store.declare(&request.topic, names, request.retention).await?;
         let group = groups.iter().find(|group| group.name == request.group);
         let group = group.ok_or(sqlx::Error::RowNotFound)?.id;
+        self.instance.store.publish_limits(group, request.plan.limits).await?;
 
         // Nothing below awaits, so a dropped future leaves no half of a subscription.
         let mut state = self.state.lock();

@@ -43,12 +43,13 @@ impl Verdict {
         self.hold.bytes / BYTES_PER_WEIGHT + if self.hold.ordered { ORDERED_WEIGHT } else { 1 }
     }
 
-    /// Something else waits for this write: the next of its key, the next suspect or a quick retry.
+    /// Something else waits for this write: the next of its key, a slot, the next suspect or a quick retry.
     pub(super) fn is_urgent(&self) -> bool {
         let soon = matches!(&self.change, Change::Rewrite(rewrite) if rewrite.delay < Some(SOON));
+        let holds_slot = || self.hold.claim.subscription.plan().limits.concurrency.is_some();
         // While more are about to run, their keys can pass on together.
         let last = || self.hold.claim.subscription.waiting.lock().is_empty();
-        soon || self.hold.is_suspect() || (self.hold.ordered && last())
+        soon || self.hold.is_suspect() || ((self.hold.ordered || holds_slot()) && last())
     }
 
     pub(super) fn current(&self, outages: u64) -> Change {

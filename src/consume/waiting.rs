@@ -23,6 +23,8 @@ pub(super) struct Delivery {
     pub(super) since: Instant,
     /// How long it had been due by then.
     pub(super) lag: Duration,
+    /// When it expires, by this machine's clock and never too late.
+    pub(super) deadline: Option<Instant>,
     pub(super) _spent: Spent,
 }
 

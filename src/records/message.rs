@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::Cursor;
-use crate::{Error, Headers};
+use crate::{Error, Headers, Priority};
 
 /// A message's status in one group. The numbers are those of the `status` column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -105,6 +105,11 @@ pub struct GroupState {
     /// When its status last changed.
     #[serde(with = "humantime_serde")]
     pub updated_at: SystemTime,
+    /// Its priority.
+    pub priority: Priority,
+    /// When it is closed if it has not started.
+    #[serde(with = "humantime_serde")]
+    pub expires_at: Option<SystemTime>,
     /// The host that runs it, while it is running.
     pub host: Option<String>,
     /// Its last failures, or the reason that it was closed, newest first.

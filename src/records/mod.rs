@@ -6,4 +6,6 @@ mod overview;
 
 pub use filter::{By, Cursor, Filter};
 pub use message::{Entry, ErrorGroup, FailureRecord, GroupState, MessageInfo, Page, Status};
-pub use overview::{AuditEntry, Count, Finding, GroupStats, InstanceInfo, Level, Minute};
+pub use overview::{
+    AuditEntry, Count, Finding, GroupStats, InstanceInfo, Level, Minute, RateLimit, ScheduleInfo,
+};

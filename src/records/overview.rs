@@ -59,10 +59,60 @@ pub struct GroupStats {
     pub paused: bool,
     /// The whole topic is paused.
     pub topic_paused: bool,
+    /// The rate limit of its latest subscription.
+    pub rate_limit: Option<RateLimit>,
+    /// The global concurrency of its latest subscription.
+    pub global_concurrency: Option<u32>,
     /// Messages done in the last hour. Approximate.
     pub done_last_hour: u64,
     /// Runs that failed in the last hour. Approximate.
     pub failed_last_hour: u64,
+}
+
+/// So many messages in so long. It prints as `100 per 1s`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RateLimit {
+    /// How many.
+    pub messages: u32,
+    /// In how long.
+    #[serde(rename = "period_seconds", serialize_with = "seconds")]
+    pub period: Duration,
+}
+
+impl fmt::Display for RateLimit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} per {}",
+            self.messages,
+            humantime_serde::re::humantime::format_duration(self.period)
+        )
+    }
+}
+
+/// A schedule that sends messages.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ScheduleInfo {
+    /// Its name.
+    pub name: String,
+    /// The topic that it sends to.
+    pub topic: String,
+    /// A cron expression, or an interval such as `every 5m`.
+    pub rule: String,
+    /// The time zone of the rule.
+    pub zone: String,
+    /// How many missed ticks it sends after downtime.
+    pub catch_up: u32,
+    /// The last tick that it sent.
+    #[serde(with = "humantime_serde")]
+    pub last_at: Option<SystemTime>,
+    /// Its next tick, if it has one.
+    #[serde(with = "humantime_serde")]
+    pub next_at: Option<SystemTime>,
+    /// That tick is over a minute past, so no running instance has registered it.
+    pub overdue: bool,
 }
 
 /// What happened in one minute. Approximate, since instances report with their heartbeats.

@@ -2,23 +2,24 @@
 //!
 //! It is only a shortcut. Whatever does not fit, or is dropped from it, is found by the scan.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::Priority;
 use crate::budget::{Budget, Spent};
 use crate::store::{Draft, Due, Offer};
-use crate::watch::Watch;
+use crate::watch::{Ranks, Watch};
 
 /// The server tests each row of a hand-off against every send in it.
 const MOST_SENDS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Channel {
-    pub(crate) new: Arc<Watch>,
+    pub(crate) new: Ranks,
     pub(crate) unsorted: Arc<Watch>,
     capacity: usize,
     /// Open while the topic's only group is subscribed here. Other topics are routed first.
@@ -32,7 +33,8 @@ pub(crate) struct Channel {
 pub(super) struct Parcels {
     channel: Arc<Channel>,
     offers: Vec<(Offer, Spent)>,
-    left_out: bool,
+    /// The priorities of due messages that have no offer.
+    left_out: BTreeSet<Priority>,
     delayed: bool,
     ordered: bool,
 }
@@ -44,31 +46,52 @@ impl Parcels {
         nonce: u64,
         budget: &Arc<Budget>,
     ) -> Self {
-        let mut parcels =
-            Self { channel, offers: Vec::new(), left_out: false, delayed: false, ordered: false };
+        let mut parcels = Self {
+            channel,
+            offers: Vec::new(),
+            left_out: BTreeSet::new(),
+            delayed: false,
+            ordered: false,
+        };
         let channel = &parcels.channel;
         let room = if channel.open.load(Relaxed) { channel.capacity } else { 0 };
-        for (id, Draft { content, due }) in messages {
+        for (id, Draft { content, due, priority, expiry }) in messages {
             if content.ordering_key.is_some() {
                 parcels.ordered = true;
             } else if due != Due::Now {
                 parcels.delayed = true;
-            } else if !parcels.left_out
+            } else if priority == Priority::Normal
+                && expiry.is_none()
+                && !parcels.left_out.contains(&priority)
                 && parcels.offers.len() < room
                 && let Some(spent) = budget.try_spend(content.bytes())
             {
                 parcels.offers.push((Offer { id, nonce, content }, spent));
             } else {
-                parcels.left_out = true;
+                parcels.left_out.insert(priority);
             }
         }
         parcels
     }
 
-    /// The after-commit hook. It never waits.
-    pub(super) fn deliver(self) {
+    /// The after-commit hook. It never waits, and tells of high priorities first.
+    pub(super) fn deliver_all(mut all: Vec<Self>) {
+        for parcels in &mut all {
+            if parcels.left_out.remove(&Priority::High) {
+                parcels.channel.new[Priority::High].nudge();
+            }
+        }
+        let low = all.iter_mut().filter_map(|parcels| {
+            parcels.left_out.remove(&Priority::Low).then(|| parcels.channel.clone())
+        });
+        let low: Vec<Arc<Channel>> = low.collect();
+        all.into_iter().for_each(Self::deliver);
+        low.iter().for_each(|channel| channel.new[Priority::Low].nudge());
+    }
+
+    fn deliver(self) {
         let channel = &self.channel;
-        let mut left_out = self.left_out;
+        let mut left_out = !self.left_out.is_empty();
         if !self.offers.is_empty() {
             let mut offers = channel.offers.lock();
             let open = channel.open.load(Relaxed);
@@ -78,7 +101,7 @@ impl Parcels {
             channel.arrived.notify_one();
         }
         if left_out {
-            channel.new.nudge();
+            channel.new[Priority::Normal].nudge();
         }
         if self.delayed {
             channel.new.hurry();
@@ -90,7 +113,7 @@ impl Parcels {
 }
 
 impl Channel {
-    pub(crate) fn new(new: Arc<Watch>, unsorted: Arc<Watch>, capacity: usize) -> Self {
+    pub(crate) fn new(new: Ranks, unsorted: Arc<Watch>, capacity: usize) -> Self {
         Self {
             new,
             unsorted,
@@ -105,14 +128,14 @@ impl Channel {
     pub(super) fn expect_commit(&self, drafts: impl Iterator<Item = Draft>) {
         let lanes = drafts.map(|draft| draft.content.ordering_key.is_some());
         for ordered in lanes.collect::<HashSet<bool>>() {
-            if ordered { &self.unsorted } else { &self.new }.hurry();
+            if ordered { self.unsorted.hurry() } else { self.new.hurry() }
         }
     }
 
     pub(crate) fn set_open(&self, open: bool) {
         if self.open.swap(open, Relaxed) && !open {
             self.clear();
-            self.new.nudge();
+            self.new[Priority::Normal].nudge();
         }
     }
 

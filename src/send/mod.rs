@@ -1,11 +1,13 @@
 //! Sending: transactions, the send builders and the after-commit hook.
 
+mod amend;
 mod builder;
 mod channel;
 mod outbox;
 mod outgoing;
 mod tx;
 
+pub use amend::Reschedule;
 pub use builder::SendBuilder;
 pub(crate) use channel::Channel;
 pub(crate) use outbox::Outbox;

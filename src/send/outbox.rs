@@ -65,7 +65,11 @@ impl Outbox {
     ) -> Result<Vec<Sent>, Error> {
         let nonce = uuid::Uuid::new_v4().as_u64_pair().1;
         let (stored, tx) = match target {
-            Target::Ours(tx) => (tx.insert(topic, &drafts, nonce).await?, Some(tx)),
+            Target::Ours(tx) => {
+                let (store, conn) = tx.start_write()?;
+                let stored = store.insert(conn, Guard::Caller, topic, &drafts, nonce).await;
+                (tx.finish_write(stored)?, Some(tx))
+            }
             Target::Plain(conn) => {
                 let stored = self.store.insert(conn, Guard::Savepoint, topic, &drafts, nonce);
                 (stored.await?, None)

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use crate::limits::{self, check_bytes};
 use crate::store::{Content, Draft, Due};
 use crate::time::Micros;
-use crate::{Encode, Error, Headers};
+use crate::{Encode, Error, Headers, Priority};
 
 /// A message with options of its own, for [`Queue::send_all`](crate::Queue::send_all).
 #[must_use = "a message is sent by `Queue::send_all`"]
@@ -21,13 +21,15 @@ pub struct Outgoing<T> {
 pub(super) struct Options {
     pub(super) payload: serde_json::Result<Vec<u8>>,
     pub(super) when: When,
+    pub(super) expiry: Option<When>,
+    pub(super) priority: Priority,
     pub(super) headers: Headers,
     pub(super) dedup_key: Option<String>,
     pub(super) ordering_key: Option<String>,
 }
 
 #[derive(Debug)]
-pub(super) enum When {
+pub(crate) enum When {
     Now,
     In(Duration),
     At(SystemTime),
@@ -45,6 +47,24 @@ macro_rules! option_methods {
         /// Makes the message due at this instant, in the years 1970 to 9999.
         pub fn at(mut self, time: impl Into<std::time::SystemTime>) -> Self {
             self.options.when = $crate::send::outgoing::When::At(time.into());
+            self
+        }
+
+        /// Among due messages, the higher goes first. It cannot go with an ordering key.
+        pub fn priority(mut self, priority: $crate::Priority) -> Self {
+            self.options.priority = priority;
+            self
+        }
+
+        /// Closes the message unhandled if it has not started this long after the send.
+        pub fn expires_in(mut self, lifetime: std::time::Duration) -> Self {
+            self.options.expiry = Some($crate::send::outgoing::When::In(lifetime));
+            self
+        }
+
+        /// Closes the message unhandled if it has not started by this instant.
+        pub fn expires_at(mut self, deadline: impl Into<std::time::SystemTime>) -> Self {
+            self.options.expiry = Some($crate::send::outgoing::When::At(deadline.into()));
             self
         }
 
@@ -75,6 +95,8 @@ impl<T: Encode> Outgoing<T> {
         let options = Options {
             payload: payload.to_payload(),
             when: When::Now,
+            expiry: None,
+            priority: Priority::Normal,
             headers: Headers::new(),
             dedup_key: None,
             ordering_key: None,
@@ -105,17 +127,20 @@ impl Options {
         let header_bytes = headers.as_ref().map_or(0, String::len);
         check_bytes("JSON of the headers", header_bytes, 0..=limits::HEADER_BYTES)?;
 
-        let due = match self.when {
-            When::Now | When::In(Duration::ZERO) => Due::Now,
-            When::In(delay) => {
-                limits::check_duration("the delay", delay, Duration::ZERO)?;
-                Due::In(delay)
-            }
-            When::At(time) => Due::At(
-                Micros::from_system(time)
-                    .ok_or_else(|| refuse("the due time must lie in the years 1970 to 9999"))?,
-            ),
+        let (due, expiry) = (self.when.check()?, self.expiry.map(When::check).transpose()?);
+        let never_runs = match (due, expiry) {
+            (Due::In(delay), Some(Due::In(lifetime))) => lifetime <= delay,
+            (Due::At(time), Some(Due::At(deadline))) => deadline <= time,
+            _ => false,
         };
+        if never_runs {
+            return Err(refuse("the message would expire before it is due"));
+        }
+        if self.priority != Priority::Normal && self.ordering_key.is_some() {
+            return Err(refuse(
+                "an ordering key cannot be combined with a priority, which would break its order",
+            ));
+        }
         if due != Due::Now && self.ordering_key.is_some() {
             return Err(refuse(
                 "an ordering key cannot be combined with a delay, which would hold up the whole key",
@@ -127,7 +152,20 @@ impl Options {
             dedup_key: check_key("deduplication key", self.dedup_key)?,
             ordering_key: check_key("ordering key", self.ordering_key)?,
         };
-        Ok(Draft { content, due })
+        Ok(Draft { content, due, priority: self.priority, expiry })
+    }
+}
+
+impl When {
+    pub(super) fn check(self) -> Result<Due, Error> {
+        match self {
+            Self::Now | Self::In(Duration::ZERO) => Ok(Due::Now),
+            Self::In(span) => limits::check_duration("the delay or lifetime", span, Duration::ZERO)
+                .map(|()| Due::In(span)),
+            Self::At(time) => Micros::from_system(time).map(Due::At).ok_or_else(|| {
+                Error::InvalidInput("a time must lie in the years 1970 to 9999".into())
+            }),
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use sqlx::{MySql, MySqlConnection, Transaction};
 use super::Outbox;
 use super::channel::Parcels;
 use crate::finish::to_the_end;
-use crate::store::{Draft, Guard, Lease, Settles};
+use crate::store::{Lease, Settles, Store};
 use crate::{Error, Failure};
 
 /// A transaction that hands its messages to this instance's handlers the moment it commits.
@@ -132,7 +132,7 @@ impl Tx {
             if let Some(settlement) = self.settlement {
                 settlement.record(Ending::Committed);
             }
-            self.parcels.into_iter().for_each(Parcels::deliver);
+            Parcels::deliver_all(self.parcels);
             for hook in self.hooks.into_inner() {
                 if let Err(panic) = AssertUnwindSafe(hook).catch_unwind().await {
                     let reason = Failure::from_panic(&*panic).reason;
@@ -156,24 +156,21 @@ impl Tx {
         to_the_end(self.lease.rollback()).await
     }
 
-    pub(super) async fn insert(
-        &mut self,
-        topic: &str,
-        drafts: &[Draft],
-        nonce: u64,
-    ) -> Result<Vec<(u64, bool)>, Error> {
-        // Stays lost if this fails or is dropped, so half of a send can never commit.
-        if std::mem::replace(&mut self.state, State::Lost) == State::Lost {
-            return Err(Error::TransactionLost(None));
+    /// Counts the transaction as lost until `finish_write`, so half of a write can never commit.
+    pub(super) fn start_write(&mut self) -> Result<(&Store, &mut MySqlConnection), Error> {
+        match std::mem::replace(&mut self.state, State::Lost) {
+            State::Lost => Err(Error::TransactionLost(None)),
+            _ => Ok((&self.outbox.store, &mut self.lease)),
         }
-        let store = &self.outbox.store;
-        let stored = store.insert(&mut self.lease, Guard::Caller, topic, drafts, nonce).await;
-        let stored = stored.map_err(|error| match error {
+    }
+
+    pub(super) fn finish_write<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
+        let value = result.map_err(|error| match error {
             Error::Database(error) => Error::TransactionLost(Some(error)),
             error => error,
         })?;
         self.state = State::Alive;
-        Ok(stored)
+        Ok(value)
     }
 }
 

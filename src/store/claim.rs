@@ -2,14 +2,19 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::time::Duration;
 
 use sqlx::{AssertSqlSafe, MySqlConnection};
 
 use super::failures::LAST_ERROR;
+use super::flow::begin_with_permits;
 use super::groups::PAUSED;
 use super::rows::{self, BY_ID, matching};
 use super::sql::{NOW, NOW_MICROS, execute, fetch, get, join, literal, text};
-use super::{Content, Counts, GroupId, Kind, Lane, Progress, Row, RowId, Store, Window};
+use super::take::take;
+use super::{
+    Content, Counts, GroupId, Kind, Lane, Limits, Progress, Row, RowId, Store, Terms, Window,
+};
 use crate::time::Micros;
 
 /// Who claims, and how.
@@ -20,6 +25,9 @@ pub(crate) struct Claimant {
     pub(crate) token: u64,
     /// The rows will run for long, so they leave their lane at once.
     pub(crate) slow: bool,
+    pub(crate) limits: Limits,
+    /// How many messages its handlers could start at once.
+    pub(crate) idle: usize,
 }
 
 #[derive(Debug)]
@@ -27,6 +35,8 @@ pub(crate) enum Claim {
     Won(Vec<Row>, Progress),
     /// The group is paused or removed, or the topic's new messages are not for it alone.
     Refused,
+    /// A limit allows nothing now. Ask again after this long.
+    Limited(Duration),
 }
 
 /// A committed message whose content is already in memory.
@@ -101,6 +111,7 @@ impl Store {
                 counts: Counts::default(),
                 created_at: sent_at,
                 execute_at: sent_at,
+                terms: Terms::default(),
                 content: offer.content,
                 reason: None,
             })
@@ -172,10 +183,17 @@ async fn claim_many(
 async fn claim(
     conn: &mut MySqlConnection,
     lane: &Lane,
-    window: Window,
+    mut window: Window,
     by: Claimant,
 ) -> sqlx::Result<Claim> {
-    let (mut taken, progress) = rows::begin_and_take(conn, lane, window).await?;
+    let mut permits = None;
+    if by.limits.any() && lane.kind != Kind::Callback {
+        match begin_with_permits(conn, lane, by.group, by.limits, (by.idle, window.rows)).await? {
+            Ok(granted) => window.rows = permits.insert(granted).rows,
+            Err(wait) => return Ok(Claim::Limited(wait)),
+        }
+    }
+    let (mut taken, progress) = take(conn, lane, window, permits.is_some()).await?;
     let Some(rows) = matching(taken.iter().map(|row| row.id)) else {
         execute(conn, "COMMIT").await?;
         return Ok(Claim::Won(taken, progress));
@@ -188,12 +206,17 @@ async fn claim(
         kind => format!("status = 0 AND {}", may_claim(by.group.0, literal(&*lane.topic), kind)),
     };
     let set = by.assignments(lane.kind);
-    let sql = format!("UPDATE {BY_ID} SET {set} WHERE {rows} AND {guard}; COMMIT");
+    let update = format!("UPDATE {BY_ID} SET {set} WHERE {rows} AND {guard}");
     // The rows are locked, so the guard passes for all or for none.
-    Ok(match execute(conn, sql).await? {
-        0 => Claim::Refused,
-        _ => Claim::Won(taken, progress),
-    })
+    let won = match permits {
+        None => execute(conn, format!("{update}; COMMIT")).await?,
+        Some(permits) => {
+            let won = execute(conn, update).await?;
+            execute(conn, format!("{}; COMMIT", permits.spend(won as usize))).await?;
+            won
+        }
+    };
+    Ok(if won == 0 { Claim::Refused } else { Claim::Won(taken, progress) })
 }
 
 async fn read_reasons(conn: &mut MySqlConnection, dead: &mut [Row]) -> sqlx::Result<()> {

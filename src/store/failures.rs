@@ -1,6 +1,6 @@
 //! The `failures` column: a JSON array of `{"at", "error"}`, newest first.
 
-use super::sql::NOW;
+use super::sql::{NOW, string};
 
 const KEPT: usize = 5;
 
@@ -15,4 +15,10 @@ pub(super) fn with(column: &str, error: &str) -> String {
             JSON_OBJECT('at', DATE_FORMAT({NOW}, '%Y-%m-%dT%H:%i:%s.%fZ'), 'error', {error})
         ), '$[{KEPT}]')"
     )
+}
+
+/// The assignments that close a row, for this reason.
+pub(super) fn close(reason: &str) -> String {
+    let failures = with("failures", &string(reason));
+    format!("status = 4, callbacks_left = 0, token = 0, updated_at = {NOW}, failures = {failures}")
 }

@@ -12,6 +12,7 @@ use super::order::{self, KEYS_PER_STATEMENT, Key, begin_and_lock};
 use super::rows::{self, matching};
 use super::sql::{execute, fetch, get, literal, micros, text};
 use super::{Kind, Lane, Position, Routed, RowId, Store, Window};
+use crate::Priority;
 use crate::limits::fitting;
 use crate::time::Micros;
 
@@ -73,7 +74,7 @@ async fn hand_over(
     passings.retain(|passing| passing.next != Successor::Locked);
     for passing in &passings {
         if let Successor::Promoted(_, due) = passing.next {
-            routed.note_ready(passing.key.group, due);
+            routed.note_ready(passing.key.group, Priority::Normal, due);
         }
     }
     routed.progress.rows = passings.len();

@@ -6,15 +6,16 @@ use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
+use sqlx::query_builder::Separated;
 use sqlx::{Connection, MySql, MySqlConnection, QueryBuilder};
 
 use super::fault::{self, within};
 use super::lease::DEADLINE;
 use super::sql::{NOW, datetime, execute, fetch_and_last, get, list};
 use super::{Content, Store};
-use crate::Error;
 use crate::limits::split;
 use crate::time::Micros;
+use crate::{Error, Priority};
 
 /// After a deadlock the server has rolled back, but sqlx does not know and later statements would
 /// autocommit. Outside a transaction a savepoint does not outlive its statement, so this fails.
@@ -25,6 +26,8 @@ pub(super) const PROBE: &str = "SAVEPOINT mq_probe; RELEASE SAVEPOINT mq_probe";
 pub(crate) struct Draft {
     pub(crate) content: Content,
     pub(crate) due: Due,
+    pub(crate) priority: Priority,
+    pub(crate) expiry: Option<Due>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,6 +36,30 @@ pub(crate) enum Due {
     Now,
     In(Duration),
     At(Micros),
+}
+
+impl Due {
+    /// As an expression.
+    pub(super) fn sql(self) -> String {
+        match self {
+            Self::Now => NOW.into(),
+            Self::In(delay) => format!("{NOW} + INTERVAL {} MICROSECOND", Micros::span(delay)),
+            Self::At(at) => format!("TIMESTAMP'{}'", datetime(at)),
+        }
+    }
+
+    /// As parameters, with the same text whatever the value.
+    fn push(due: Option<Self>, values: &mut Separated<'_, MySql, &str>) {
+        let (at, delay) = match due {
+            None => (None, None),
+            Some(Self::Now) => (None, Some(0)),
+            Some(Self::In(delay)) => (None, Some(Micros::span(delay))),
+            Some(Self::At(at)) => (Some(datetime(at)), None),
+        };
+        values.push("COALESCE(CAST(").push_bind_unseparated(at);
+        values.push_unseparated(format_args!(" AS DATETIME(6)), {NOW} + INTERVAL "));
+        values.push_bind_unseparated(delay).push_unseparated(" MICROSECOND)");
+    }
 }
 
 /// What keeps half of a send from being committed.
@@ -95,7 +122,7 @@ impl Store {
 }
 
 /// Checks that the transaction is alive. Returns the step between ids, if there will be several.
-async fn probe(conn: &mut MySqlConnection, rows: usize) -> Result<u64, Error> {
+pub(super) async fn probe(conn: &mut MySqlConnection, rows: usize) -> Result<u64, Error> {
     let result = within(DEADLINE, async {
         match rows {
             0 | 1 => execute(conn, PROBE).await.map(|_| 1),
@@ -112,7 +139,7 @@ async fn probe(conn: &mut MySqlConnection, rows: usize) -> Result<u64, Error> {
     })
 }
 
-fn classify(error: sqlx::Error) -> Error {
+pub(super) fn classify(error: sqlx::Error) -> Error {
     // A lock timeout undoes only its statement, unless the server is set to do more.
     let timeout = fault::number(&error) == Some(1205);
     if (fault::is_conflict(&error) && !timeout) || fault::is_disconnect(&error) {
@@ -154,35 +181,35 @@ impl Insert<'_> {
 
     /// Returns the first id.
     async fn messages(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> sqlx::Result<u64> {
-        let bare = drafts.iter().all(|Draft { content, due }| {
-            let keys = content.dedup_key.is_some() || content.ordering_key.is_some();
-            *due == Due::Now && content.headers.is_none() && !keys
+        // Only the columns that some message of the statement uses, since each costs the server time.
+        let labelled = drafts.iter().any(|Draft { content, .. }| {
+            content.dedup_key.is_some()
+                || content.ordering_key.is_some()
+                || content.headers.is_some()
         });
-        let mut query = QueryBuilder::<MySql>::new(match bare {
-            true => "INSERT INTO mq_message (topic, payload, token) ",
-            false => {
-                "INSERT INTO mq_message (topic, payload, token, dedup_key, ordering_key, headers, execute_at) "
-            }
+        let timed = drafts.iter().any(|draft| {
+            draft.due != Due::Now || draft.priority != Priority::Normal || draft.expiry.is_some()
         });
-        query.push_values(drafts, |mut values, Draft { content, due }| {
+        let mut query = QueryBuilder::<MySql>::new(format!(
+            "INSERT INTO mq_message (topic, payload, token{}{}) ",
+            if labelled { ", dedup_key, ordering_key, headers" } else { "" },
+            if timed { ", priority, execute_at, expires_at" } else { "" },
+        ));
+        query.push_values(drafts, |mut values, Draft { content, due, priority, expiry }| {
             values
                 .push_bind(self.topic.as_bytes())
                 .push_bind(&content.payload)
                 .push_bind(self.nonce);
-            if bare {
-                return;
+            if labelled {
+                values.push_bind(&content.dedup_key).push_bind(&content.ordering_key);
+                // As bytes, so that the connection's character set cannot change them.
+                values.push_bind(content.headers.as_ref().map(String::as_bytes));
             }
-            let (at, delay) = match *due {
-                Due::Now => (None, 0),
-                Due::In(delay) => (None, Micros::span(delay)),
-                Due::At(at) => (Some(datetime(at)), 0),
-            };
-            values.push_bind(&content.dedup_key).push_bind(&content.ordering_key);
-            // As bytes, so that the connection's character set cannot change them.
-            values.push_bind(content.headers.as_ref().map(String::as_bytes));
-            values.push("COALESCE(CAST(").push_bind_unseparated(at);
-            values.push_unseparated(format_args!(" AS DATETIME(6)), {NOW} + INTERVAL "));
-            values.push_bind_unseparated(delay).push_unseparated(" MICROSECOND)");
+            if timed {
+                values.push_bind(*priority as i8);
+                Due::push(Some(*due), &mut values);
+                Due::push(*expiry, &mut values);
+            }
         });
         Ok(query.build().execute(conn).await?.last_insert_id())
     }

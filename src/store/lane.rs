@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::GroupId;
 use super::sql::literal;
+use crate::Priority;
 use crate::time::Micros;
 
 /// A claim leaves its rows in their lane. Any that run for longer than this are in the way, and
@@ -41,6 +42,12 @@ pub(crate) enum Kind {
     Closed = 10,
 }
 
+impl Kind {
+    pub(crate) fn has_priorities(self) -> bool {
+        matches!(self, Self::New | Self::Ready)
+    }
+}
+
 impl Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", *self as u8)
@@ -52,16 +59,33 @@ pub(crate) struct Lane {
     pub(crate) topic: Arc<str>,
     pub(crate) group: GroupId,
     pub(crate) kind: Kind,
+    /// Only new and ready messages have a lane for each.
+    pub(crate) priority: Priority,
 }
 
 impl Lane {
     pub(crate) fn new(topic: &Arc<str>, group: GroupId, kind: Kind) -> Self {
         let topic = topic.clone();
-        Self { topic, group, kind }
+        Self { topic, group, kind, priority: Priority::Normal }
+    }
+
+    /// Every lane of a kind, the highest priority first.
+    pub(crate) fn all(topic: &Arc<str>, group: GroupId, kind: Kind) -> impl Iterator<Item = Self> {
+        let exists =
+            move |priority: &Priority| kind.has_priorities() || *priority == Priority::Normal;
+        let priorities = Priority::HIGHEST_FIRST.into_iter().filter(exists);
+        priorities.map(move |priority| Self { priority, ..Self::new(topic, group, kind) })
     }
 
     pub(super) fn number(&self) -> u64 {
-        u64::from(self.group.0) * 16 + self.kind as u64
+        let slot = match (self.kind, self.priority) {
+            (Kind::New, Priority::High) => 11,
+            (Kind::New, Priority::Low) => 12,
+            (Kind::Ready, Priority::High) => 13,
+            (Kind::Ready, Priority::Low) => 14,
+            (kind, _) => kind as u64,
+        };
+        u64::from(self.group.0) * 16 + slot
     }
 
     /// `FROM` and `WHERE` for the entries at or after `from`.

@@ -4,10 +4,13 @@
 //! by primary key, so they never wait for an application's transaction.
 
 mod admin;
+mod amend;
 mod claim;
 mod connections;
+mod expiry;
 mod failures;
 mod fault;
+mod flow;
 mod groups;
 mod handover;
 mod insert;
@@ -20,11 +23,14 @@ mod purge;
 mod route;
 mod rows;
 mod scan;
+#[cfg(feature = "cron")]
+mod schedules;
 mod schema;
 mod server;
 mod settle;
 mod spares;
 mod sql;
+mod take;
 
 use std::time::{Duration, Instant};
 
@@ -32,18 +38,24 @@ use parking_lot::Mutex;
 use sqlx::MySqlPool;
 
 pub(crate) use admin::{Action, Audit, Catalog, LaneStats};
+pub use amend::{Amended, Which};
 pub(crate) use claim::{Claim, Claimant, Offer};
+pub(crate) use expiry::EXPIRED;
 pub(crate) use fault::is_outage;
+pub(crate) use flow::Limits;
 pub(crate) use groups::GroupId;
 pub(crate) use insert::{Draft, Due, Guard};
 pub(crate) use instances::{Stray, Tally};
 pub(crate) use lane::{Kind, Lane, Position};
 pub(crate) use lease::{Lease, Settles};
 pub(crate) use route::Routed;
-pub(crate) use rows::{Content, Counts, Progress, Row, RowId, Window};
+pub(crate) use rows::{Content, Counts, Row, RowId, Terms};
+#[cfg(feature = "cron")]
+pub(crate) use schedules::{Firing, Schedule};
 pub use schema::{INIT_SQL, migrate};
 pub(crate) use settle::{Change, Fence, Next, Rewrite, Settled};
 pub(crate) use spares::Spares;
+pub(crate) use take::{Progress, Window};
 
 use crate::Error;
 use connections::Connections;

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use sqlx::{MySql, MySqlConnection, QueryBuilder};
 
 use super::sql::{datetime, execute};
+use super::take::take;
 use super::{GroupId, Kind, Lane, Progress, Row, Store, Window, groups, rows};
+use crate::Priority;
 use crate::limits::split;
 use crate::time::Micros;
 
@@ -17,8 +19,8 @@ pub(crate) struct Routed {
     pub(crate) busy: bool,
     /// The topic's groups, if they were read.
     pub(crate) groups: Option<Vec<GroupId>>,
-    /// For each group that got ready messages, the earliest due time among them.
-    pub(crate) ready: BTreeMap<GroupId, Micros>,
+    /// For each group and priority that got ready messages, the earliest due time among them.
+    pub(crate) ready: BTreeMap<(GroupId, Priority), Micros>,
 }
 
 impl Routed {
@@ -26,8 +28,8 @@ impl Routed {
         Self { progress, busy: false, groups: None, ready: BTreeMap::new() }
     }
 
-    pub(super) fn note_ready(&mut self, group: GroupId, due: Micros) {
-        let earliest = self.ready.entry(group).or_insert(due);
+    pub(super) fn note_ready(&mut self, group: GroupId, priority: Priority, due: Micros) {
+        let earliest = self.ready.entry((group, priority)).or_insert(due);
         *earliest = due.min(*earliest);
     }
 }
@@ -71,7 +73,7 @@ impl Store {
             .run(|conn| {
                 Box::pin(async move {
                     let window = window.shared_by(groups::of_topic(conn, &lane.topic).await?.len());
-                    let (rows, progress) = rows::begin_and_take(conn, lane, window).await?;
+                    let (rows, progress) = take(conn, lane, window, false).await?;
                     // Read after the rows, so no group that came before their commit is missed.
                     let groups = groups::of_topic(conn, &lane.topic).await?;
                     let placements = placements(&rows, &groups);
@@ -101,7 +103,11 @@ impl Store {
         let mut copies = Vec::new();
         for placement in placements {
             if placement.stage == Kind::Ready {
-                routed.note_ready(placement.group, placement.row.execute_at);
+                routed.note_ready(
+                    placement.group,
+                    placement.row.terms.priority,
+                    placement.row.execute_at,
+                );
             }
             if placement.is_copy {
                 copies.push(placement);
@@ -131,7 +137,7 @@ async fn insert_copies(
 ) -> sqlx::Result<()> {
     let mut query = QueryBuilder::<MySql>::new(
         "INSERT INTO mq_message (id, copy, group_id, stage, holds_key, topic, payload, headers,
-            dedup_key, ordering_key, created_at, execute_at) ",
+            dedup_key, ordering_key, created_at, execute_at, priority, expires_at) ",
     );
     query.push_values(copies, |mut values, copy| {
         let Row { id, content, .. } = copy.row;
@@ -147,7 +153,9 @@ async fn insert_copies(
             .push_bind(&content.dedup_key)
             .push_bind(&content.ordering_key)
             .push_bind(datetime(copy.row.created_at))
-            .push_bind(datetime(copy.row.execute_at));
+            .push_bind(datetime(copy.row.execute_at))
+            .push_bind(copy.row.terms.priority as i8)
+            .push_bind(copy.row.terms.expires_at.map(datetime));
     });
     query.build().execute(conn).await.map(drop)
 }

@@ -5,19 +5,14 @@ use std::collections::{HashMap, HashSet};
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
-use super::lane::{Kind, LINGERING};
-use super::sql::{
-    NOW_MICROS, execute, fetch, fetch_and_last, get, join, list, micros, optional_text,
-};
-use super::{GroupId, Lane, Position};
-use crate::limits::fitting;
+use super::sql::{EPOCH, execute, fetch, get, join, list, micros, optional_text};
+use super::{GroupId, Position};
+use crate::Priority;
 use crate::time::Micros;
 
 /// The server tests each row against every run, so many short runs cost more than a list.
 const MOST_RUNS: usize = 12;
 const SHORTEST_RUN: usize = 8;
-/// How far past a lingering row to look for others.
-const LINGERING_WINDOW: usize = 2000;
 
 /// The primary key of one group's row of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -71,6 +66,13 @@ impl Counts {
     }
 }
 
+/// What the sender asked for, beside the due time.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Terms {
+    pub(crate) priority: Priority,
+    pub(crate) expires_at: Option<Micros>,
+}
+
 #[derive(Debug)]
 pub(crate) struct Row {
     pub(crate) id: RowId,
@@ -78,35 +80,10 @@ pub(crate) struct Row {
     pub(crate) counts: Counts,
     pub(crate) created_at: Micros,
     pub(crate) execute_at: Micros,
+    pub(crate) terms: Terms,
     pub(crate) content: Content,
     /// The newest failure. Read only for dead letters.
     pub(crate) reason: Option<String>,
-}
-
-/// How much of a lane to take.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Window {
-    pub(crate) from: Position,
-    pub(crate) rows: usize,
-    pub(crate) bytes: usize,
-}
-
-impl Window {
-    /// Smaller, for rows that will be written once for each of `groups`.
-    pub(super) fn shared_by(self, groups: usize) -> Self {
-        let parts = groups.div_ceil(3).max(1);
-        Self { rows: self.rows.div_ceil(parts), bytes: self.bytes / parts, ..self }
-    }
-}
-
-/// How far a pass over a lane got.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Progress {
-    pub(crate) now: Micros,
-    pub(crate) rows: usize,
-    pub(crate) bytes: usize,
-    /// Where to go on, if the window filled up.
-    pub(crate) more: Option<Position>,
 }
 
 /// A row as first read. Its payload and headers come along only if they are small.
@@ -114,15 +91,16 @@ pub(super) struct Listed {
     pub(super) row: Row,
     pub(super) size: usize,
     loaded: bool,
-    running: bool,
-    position: Position,
+    pub(super) running: bool,
+    pub(super) position: Position,
 }
 
 /// The columns after `id` and `copy` that [`Listed::read`] expects.
 pub(super) fn details(inline_bytes: usize) -> String {
     format!(
         "group_id, {counts}, {created}, {due}, lane_at, status = 1, size, dedup_key,
-        ordering_key, IF(size <= {inline_bytes}, payload, NULL), IF(size <= {inline_bytes}, headers, NULL)",
+        ordering_key, IF(size <= {inline_bytes}, payload, NULL), IF(size <= {inline_bytes}, headers, NULL),
+        priority, TIMESTAMPDIFF(MICROSECOND, {EPOCH}, expires_at)",
         counts = Counts::COLUMNS,
         created = micros("created_at"),
         due = micros("execute_at"),
@@ -144,6 +122,10 @@ impl Listed {
                 counts: Counts::read(row, 3)?,
                 created_at: Micros(get(row, 6)?),
                 execute_at: Micros(get(row, 7)?),
+                terms: Terms {
+                    priority: Priority::from_column(get(row, 15)?),
+                    expires_at: get::<Option<i64>>(row, 16)?.map(Micros),
+                },
                 content: Content {
                     dedup_key: get(row, 11)?,
                     ordering_key: get(row, 12)?,
@@ -154,40 +136,6 @@ impl Listed {
             },
         })
     }
-}
-
-/// Begins a transaction, and locks the due rows of a lane that nobody else has locked.
-pub(super) async fn begin_and_take(
-    conn: &mut MySqlConnection,
-    lane: &Lane,
-    window: Window,
-) -> sqlx::Result<(Vec<Row>, Progress)> {
-    let sql = format!(
-        "BEGIN; SELECT id, copy, {columns} {entries} AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING})
-        ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}",
-        columns = details(window.bytes / window.rows.max(1)),
-        entries = lane.entries(window.from),
-        limit = window.rows,
-    );
-    let (found, now) = fetch_and_last(conn, sql).await?;
-    let mut listed = found.iter().map(Listed::read).collect::<sqlx::Result<Vec<_>>>()?;
-    drop(found);
-
-    let fit = fitting(listed.iter().map(|listed| listed.size), window.bytes);
-    let full = fit < listed.len() || fit == window.rows;
-    listed.truncate(fit);
-    let more = listed.last().filter(|_| full).map(|last| last.position);
-    if let Some(first) = listed.iter().find(|listed| listed.running) {
-        move_aside(conn, lane, first.position).await?;
-        listed.retain(|listed| !listed.running);
-    }
-    let progress = Progress {
-        now: Micros(now),
-        rows: listed.len(),
-        bytes: listed.iter().map(|listed| listed.size).sum(),
-        more,
-    };
-    Ok((load(conn, listed).await?, progress))
 }
 
 /// Fetches the payloads and headers that were too large to come along.
@@ -207,22 +155,6 @@ pub(super) async fn load(
         row
     };
     Ok(listed.into_iter().map(fill).collect())
-}
-
-async fn move_aside(conn: &mut MySqlConnection, lane: &Lane, from: Position) -> sqlx::Result<()> {
-    let sql = format!(
-        "SELECT id, copy FROM (SELECT id, copy, {LINGERING} AS lingering {entries}
-        ORDER BY lane_at, id LIMIT {LINGERING_WINDOW}) head WHERE lingering",
-        entries = lane.entries(from),
-    );
-    let seen = ids(&fetch(conn, sql).await?)?;
-    let locked = lock(conn, seen, LINGERING).await?;
-    // A running row in no group was not claimed by a queue, so there is no owner to wait for.
-    let set = format!(
-        "status = IF(group_id = 0, 0, 1), stage = IF(group_id = 0, stage, {})",
-        Kind::Running
-    );
-    update(conn, &set, locked).await
 }
 
 pub(super) fn ids(rows: &[MySqlRow]) -> sqlx::Result<Vec<RowId>> {

@@ -55,6 +55,7 @@ pub(crate) enum Next {
     Dead,
     /// Dead, and giving up its ordering key.
     DeadMovingOn,
+    Closed,
 }
 
 #[derive(Debug)]
@@ -172,6 +173,7 @@ async fn rewrite(conn: &mut MySqlConnection, rewrites: &[(RowId, &Rewrite)]) -> 
         let (status, stage) = match rewrite.next {
             Next::Pending => (0, Kind::Ready),
             Next::Suspect => (0, Kind::Suspect),
+            Next::Closed => (4, Kind::Ready),
             Next::Dead => (3, Kind::Ready),
             Next::DeadMovingOn => (3, Kind::Handover),
         };

@@ -31,6 +31,11 @@ pub(super) fn literal(bytes: impl AsRef<[u8]>) -> String {
     format!("X'{}'", Hex(bytes))
 }
 
+/// Users' text as a string, where a literal would be bytes.
+pub(super) fn string(text: &str) -> String {
+    format!("CONVERT({} USING utf8mb4)", literal(text))
+}
+
 pub(super) fn join(items: impl IntoIterator<Item = impl Display>, between: &str) -> String {
     let mut joined = String::new();
     for item in items {

@@ -2,7 +2,14 @@
 
 use std::task::Poll;
 
+use crate::support::proxy::Proxy;
 use crate::support::*;
+
+/// The proxy runs on the test's own thread, so every round trip through it has to wait.
+async fn pool_of_one(db: &Db) -> sqlx::MySqlPool {
+    let options = (*Proxy::to(db).await.pool.connect_options()).clone();
+    sqlx::mysql::MySqlPoolOptions::new().max_connections(1).connect_with(options).await.unwrap()
+}
 
 /// Drops the future when it has waited `waits` times. Returns its output if it finished before.
 async fn cut_short<T>(waits: usize, future: impl IntoFuture<Output = T>) -> Option<T> {
@@ -20,7 +27,7 @@ async fn a_transaction_dropped_at_any_point_leaves_a_pool_of_one_clean() {
     let db = Db::new().await;
     for waits in 0.. {
         // A new pool each time, so that the drop also meets statements being prepared.
-        let pool = db.pool_of(1).await;
+        let pool = pool_of_one(&db).await;
         let queue = db.queue_on(pool.clone(), |_| ()).await;
         let topic = Topic::parse(format!("cut.{waits}")).unwrap();
         let finished = cut_short(waits, async {
@@ -65,7 +72,7 @@ async fn our_transaction_refuses_to_commit_half_a_send() {
 #[tokio::test]
 async fn a_dropped_send_in_a_plain_transaction_is_all_or_nothing() {
     let db = Db::new().await;
-    let (queue, pool) = (db.queue().await, db.pool_of(1).await);
+    let (queue, pool) = (db.queue().await, pool_of_one(&db).await);
     let messages = || (0..40).map(|n| Outgoing::new(&n).dedup_key(n.to_string()));
     // sqlx cannot survive a drop while it prepares any statement, so these are prepared first.
     let mut tx = pool.begin().await.unwrap();

@@ -266,13 +266,7 @@ async fn a_hundred_idle_subscriptions_share_one_scan() {
     for n in 0..100 {
         record(queue.subscribe(&Topic::parse(format!("idle.{n}")).unwrap())).await;
     }
-    // Each subscription begins with one look at its lanes.
-    wait_for(true, async || {
-        proxy.take_statements();
-        sleep(ms(300)).await;
-        !proxy.take_statements().iter().any(|sql| sql.contains("SKIP LOCKED"))
-    })
-    .await;
+    proxy.take_statements();
     let began = Instant::now();
     sleep(ms(2000)).await;
     let statements = proxy.take_statements().len() as f64;

@@ -3,6 +3,7 @@
 mod admin_changes;
 mod admin_control;
 mod admin_looking;
+mod amending;
 mod batches;
 mod cancellation;
 mod consuming;
@@ -11,13 +12,17 @@ mod dead_letters;
 mod deduplication;
 mod delays;
 mod exactly_once;
+mod flow_control;
 mod groups;
 mod locks;
 mod model;
 mod ordering;
 mod outages;
+mod priorities;
 mod purge;
 mod retries;
+#[cfg(feature = "cron")]
+mod schedules;
 mod sending;
 mod setup;
 mod shutdown;

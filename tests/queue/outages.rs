@@ -250,5 +250,6 @@ async fn a_batch_that_waited_through_a_lapse_does_not_start_with_what_it_lost() 
     rival.shutdown().await;
     proxy.up();
     db.plant(2, "topic, payload", "'jobs', n").await;
-    assert_eq!(seen.take(2).await, [0, 1]);
+    seen.reach(2).await;
+    assert_eq!(seen.sorted(), [0, 1]);
 }

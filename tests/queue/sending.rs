@@ -124,13 +124,18 @@ async fn hooks_run_in_order_after_a_commit_and_never_after_a_rollback() {
 async fn the_hook_hands_the_payload_over_in_memory() {
     let db = Db::new().await;
     let proxy = Proxy::to(&db).await;
-    // With the scan silenced, only the channel can deliver.
-    proxy.rule(|sql| sql.contains("SELECT lane_at").then_some(Fault::Error(1205)));
     let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
     let seen = record(queue.subscribe(&JOBS)).await;
     send(&queue, 0).await;
     db.wait_status(DONE, 1).await;
 
+    // With the scan silenced, only the channel can deliver.
+    let (silenced, refusal) = Log::pair();
+    proxy.rule(move |sql| {
+        sql.contains("SELECT lane_at")
+            .then(|| refusal.push(0).map_or(Fault::Drop, |()| Fault::Error(1205)))
+    });
+    silenced.reach(2).await;
     proxy.take_statements();
     send(&queue, 1).await;
     assert_eq!(seen.take(2).await, [0, 1]);

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use reliable_mq::{Config, Outgoing, Queue, Topic};
+use reliable_mq::{Config, Outgoing, Priority, Queue, Topic};
 use sqlx::MySqlPool;
 use url::Url;
 
@@ -28,6 +28,8 @@ pub enum Keys {
     None,
     Dedup,
     Ordering,
+    /// Not a key: the three priorities in turn.
+    Priority,
 }
 
 impl Keys {
@@ -35,6 +37,7 @@ impl Keys {
         let outgoing = Outgoing::new(order);
         match self {
             Self::None => outgoing,
+Self::Priority => outgoing.priority([Priority::High, Priority::Normal, Priority::Low][order.number % 3]),
             Self::Dedup => outgoing.dedup_key(format!("order:{}", order.number)),
             Self::Ordering => {
                 outgoing.ordering_key(format!("account-{}", order.number % ORDERING_KEYS))

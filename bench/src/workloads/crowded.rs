@@ -32,7 +32,7 @@ async fn run(trial: Trial) -> Result<Figures> {
 }
 
 /// The server makes the rows itself, which spares sending them.
-async fn plant(
+pub async fn plant(
     database: &Database,
     rows: usize,
     payload: &str,

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result};
 use reliable_mq::Fixed;
 
+use super::crowded::plant;
 use super::latency::{BUSY_GAP, pace};
 use super::{Contender, Workload};
 use crate::designs::{CONCURRENCY, Library, Sender, TOPIC};
@@ -19,6 +20,8 @@ const WAIT: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, PartialEq)]
 enum Cause {
     Delay,
+    /// A delay, beside a million messages that are due tomorrow.
+    CrowdedDelay,
     Retry,
 }
 
@@ -30,6 +33,7 @@ pub fn workload() -> Workload {
     Workload::new("lateness", about, 1_500)
         .with(contender("delay", Cause::Delay, Sender::SameInstance))
         .with(contender("delay-other", Cause::Delay, Sender::OtherInstance))
+        .with(contender("delay-crowded", Cause::CrowdedDelay, Sender::SameInstance))
         .with(contender("retry", Cause::Retry, Sender::SameInstance))
 }
 
@@ -37,6 +41,9 @@ async fn run(trial: Trial, cause: Cause, sender: Sender) -> Result<Figures> {
     let messages = trial.size.messages;
     let library = Library::open(&trial.database).await?;
     let library = library.with_sender(sender, &trial.database).await?;
+    if cause == Cause::CrowdedDelay {
+        plant(&trial.database, 1_000_000, &serde_json::to_string(&trial.order(0))?, 0, 1).await?;
+    }
     let tally = Tally::new(messages);
     let samples = Arc::new(Mutex::new(Vec::new()));
     let (count, lateness) = (tally.handler(), samples.clone());
@@ -65,7 +72,7 @@ async fn run(trial: Trial, cause: Cause, sender: Sender) -> Result<Figures> {
         let mut tx = library.sender.begin().await?;
         let send = library.sender.send(&mut tx, &TOPIC, &order);
         match cause {
-            Cause::Delay => send.delay(WAIT).await?,
+            Cause::Delay | Cause::CrowdedDelay => send.delay(WAIT).await?,
             Cause::Retry => send.await?,
         };
         tx.commit().await?;

@@ -12,9 +12,11 @@ mod instances;
 mod keyed;
 mod latency;
 mod lateness;
+mod limits;
 pub mod memory;
 mod ordered;
 mod purge;
+mod stats;
 
 use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
@@ -46,6 +48,8 @@ pub fn all() -> Vec<Workload> {
         keyed::bulk(),
         exactly_once::workload(),
         batch::workload(),
+        limits::workload(),
+        stats::workload(),
     ]
 }
 

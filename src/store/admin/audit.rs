@@ -3,10 +3,9 @@
 use sqlx::{AssertSqlSafe, Executor, MySqlConnection};
 
 use super::read::time;
-use super::string;
 use crate::records::{AuditEntry, By};
 use crate::store::Store;
-use crate::store::sql::{execute, get, micros, text};
+use crate::store::sql::{execute, get, micros, string, text};
 
 /// One change, which may take many transactions.
 #[derive(Clone, Debug)]

@@ -54,9 +54,9 @@ impl Catalog {
                 continue;
             }
             groups.push(GroupId::NONE);
-            lanes.extend(of_topic.iter().map(|kind| Lane::new(topic, GroupId::NONE, *kind)));
+            lanes.extend(of_topic.iter().flat_map(|kind| Lane::all(topic, GroupId::NONE, *kind)));
             for group in groups {
-                lanes.extend(of_group.iter().map(|kind| Lane::new(topic, group, *kind)));
+                lanes.extend(of_group.iter().flat_map(|kind| Lane::all(topic, group, *kind)));
             }
         }
         lanes

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use sqlx::MySqlConnection;
 
+use super::Audit;
 use super::walk::Walk;
-use super::{Audit, string};
 use crate::limits::fitting;
+use crate::store::failures::close;
 use crate::store::route::placements;
 use crate::store::rows::{self, Listed};
 use crate::store::sql::{NOW, execute, get, text};
-use crate::store::{GroupId, Kind, Progress, RowId, Store, failures, groups};
+use crate::store::{GroupId, Kind, Progress, RowId, Store, groups};
 
 const BATCH_BYTES: usize = 8 << 20;
 
@@ -42,17 +43,12 @@ impl Action {
             // An ordered message that gave up its key joins the line again, by its lane.
             Self::Resend | Self::Replay => format!(
                 "status = 0, stage = IF(group_id = 0, {new}, {ready}), retry_count = 0, crash_count = 0,
-                callbacks_left = 0, token = 0, execute_at = {NOW}, updated_at = {NOW}",
+                callbacks_left = 0, token = 0, expires_at = NULL, execute_at = {NOW}, updated_at = {NOW}",
                 new = Kind::New,
                 ready = Kind::Ready,
             ),
         }
     }
-}
-
-pub(super) fn close(reason: &str) -> String {
-    let failures = failures::with("failures", &string(reason));
-    format!("status = 4, callbacks_left = 0, token = 0, updated_at = {NOW}, failures = {failures}")
 }
 
 /// What one batch did.

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use sqlx::MySqlConnection;
 
 use super::Audit;
-use super::change::close;
 use crate::limits::fitting;
+use crate::store::failures::close;
 use crate::store::sql::{NOW, execute, fetch, get, literal, text};
 use crate::store::{GroupId, Kind, Lane, Position, Store, rows};
 
@@ -35,6 +35,12 @@ impl Store {
         self.audited(sql, audit).await.map(drop)
     }
 
+    pub(crate) async fn remove_schedule(&self, name: &str, audit: &Audit) -> sqlx::Result<()> {
+        self.audited(format!("DELETE FROM mq_schedule WHERE name = {}", literal(name)), audit)
+            .await
+            .map(drop)
+    }
+
     /// From this commit on, the group gets no message and makes no claim.
     pub(crate) async fn mark_removed(&self, group: GroupId, audit: &mut Audit) -> sqlx::Result<()> {
         let sql =
@@ -43,7 +49,7 @@ impl Store {
         Ok(())
     }
 
-    pub(crate) async fn audited(&self, sql: String, audit: &Audit) -> sqlx::Result<u64> {
+    async fn audited(&self, sql: String, audit: &Audit) -> sqlx::Result<u64> {
         let sql = &format!("BEGIN; {sql}");
         self.admin
             .insist(|conn| {
@@ -64,10 +70,11 @@ impl Store {
     ) -> sqlx::Result<u64> {
         let (topic, mut closed): (Arc<str>, u64) = (topic.into(), 0);
         // The waiting go first, so that no key is passed to them.
-        for kind in
-            [Kind::Waiting, Kind::Ready, Kind::Suspect, Kind::Running, Kind::Callback, Kind::Dead]
-        {
-            let lane = &Lane::new(&topic, group, kind);
+        let kinds =
+            [Kind::Waiting, Kind::Ready, Kind::Suspect, Kind::Running, Kind::Callback, Kind::Dead];
+        let lanes: Vec<Lane> =
+            kinds.into_iter().flat_map(|kind| Lane::all(&topic, group, kind)).collect();
+        for lane in &lanes {
             while let count @ 1.. =
                 self.admin.insist(|conn| Box::pin(close_batch(conn, lane, audit))).await?
             {
@@ -90,7 +97,7 @@ impl Store {
             self.close_group(&topic, group, None).await?;
             let ended = [Kind::Done, Kind::Closed].map(|kind| Lane::new(&topic, group, kind));
             if get::<u8>(&row, 2)? == 1 && self.occupied(ended.into()).await?.is_empty() {
-                self.query(format!("DELETE FROM mq_group WHERE id = {}", group.0)).await?;
+                self.query(format!("DELETE FROM mq_limit WHERE group_id = {0}; DELETE FROM mq_group WHERE id = {0}", group.0)).await?;
             }
         }
         Ok(())

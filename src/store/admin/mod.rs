@@ -17,7 +17,7 @@ pub(crate) use stats::LaneStats;
 use sqlx::mysql::MySqlRow;
 
 use super::Store;
-use super::sql::{fetch, literal};
+use super::sql::fetch;
 
 /// The last failure, with its numbers taken out so that like errors compare equal.
 fn error_pattern() -> String {
@@ -25,11 +25,6 @@ fn error_pattern() -> String {
         "REGEXP_REPLACE(LEFT(COALESCE({}, ''), 200), '[0-9]+', '#')",
         super::failures::LAST_ERROR
     )
-}
-
-/// Users' text as a string literal.
-fn string(text: &str) -> String {
-    format!("CONVERT({} USING utf8mb4)", literal(text))
 }
 
 impl Store {

@@ -6,9 +6,10 @@ use std::time::SystemTime;
 use sqlx::mysql::MySqlRow;
 
 use super::{Catalog, error_pattern};
+use crate::Priority;
 use crate::records::{Count, Entry, ErrorGroup, GroupState, MessageInfo, Status};
 use crate::store::rows::matching;
-use crate::store::sql::{get, list, literal, micros, optional_text, text};
+use crate::store::sql::{EPOCH, get, list, literal, micros, optional_text, text};
 use crate::store::{Kind, Lane, Position, RowId, Store};
 use crate::time::Micros;
 
@@ -21,7 +22,8 @@ fn entries_sql(condition: &str) -> String {
         "SELECT id, copy, topic, (SELECT name FROM mq_group g WHERE g.id = group_id), status,
             status = 0 AND stage = {waiting}, holds_key, retry_count, {due}, {updated},
             (SELECT host FROM mq_instance i WHERE i.id = owner AND status = 1), failures,
-            dedup_key, ordering_key, {created}, LENGTH(payload), LEFT(payload, 200)
+            dedup_key, ordering_key, {created}, LENGTH(payload), LEFT(payload, 200), priority,
+            TIMESTAMPDIFF(MICROSECOND, {EPOCH}, expires_at)
         FROM mq_message FORCE INDEX (PRIMARY) WHERE {condition} ORDER BY id, copy",
         waiting = Kind::Waiting,
         due = micros("execute_at"),
@@ -32,6 +34,10 @@ fn entries_sql(condition: &str) -> String {
 
 pub(super) fn time(row: &MySqlRow, index: usize) -> sqlx::Result<SystemTime> {
     Ok(Micros(get(row, index)?).to_system())
+}
+
+pub(super) fn optional_time(row: &MySqlRow, index: usize) -> sqlx::Result<Option<SystemTime>> {
+    Ok(get::<Option<i64>>(row, index)?.map(|at| Micros(at).to_system()))
 }
 
 fn entry(row: &MySqlRow) -> sqlx::Result<Entry> {
@@ -47,6 +53,8 @@ fn entry(row: &MySqlRow) -> sqlx::Result<Entry> {
             retry_count: get(row, 7)?,
             execute_at: time(row, 8)?,
             updated_at: time(row, 9)?,
+            priority: Priority::from_column(get(row, 17)?),
+            expires_at: optional_time(row, 18)?,
             host: optional_text(row, 10)?,
             failures: serde_json::from_str(&text(row, 11)?).unwrap_or_default(),
         },

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Catalog;
-use super::read::time;
-use crate::records::{Count, InstanceInfo, Minute};
-use crate::store::sql::{NOW, NOW_MICROS, get, join, list, micros, text};
-use crate::store::{GroupId, Kind, Lane, Position, Store, Tally};
+use super::read::{optional_time, time};
+use crate::records::{Count, InstanceInfo, Minute, ScheduleInfo};
+use crate::store::sql::{EPOCH, NOW, NOW_MICROS, get, join, list, micros, text};
+use crate::store::{GroupId, Kind, Lane, Limits, Position, Store, Tally};
 use crate::time::Micros;
 
 /// The index entries, and the whole rows, that one call reads. The lanes share them.
@@ -76,6 +76,37 @@ impl Store {
             }
         }
         Ok(stats)
+    }
+
+    pub(crate) async fn limits(&self) -> sqlx::Result<HashMap<GroupId, Limits>> {
+        let read = |row| {
+            let rate = get::<Option<u32>>(row, 1)?
+                .zip(get::<Option<u64>>(row, 2)?.map(Duration::from_micros));
+            Ok((GroupId(get(row, 0)?), Limits { rate, concurrency: get(row, 3)? }))
+        };
+        let sql = "SELECT group_id, rate, period_us, concurrency FROM mq_limit";
+        self.query(sql.into()).await?.iter().map(read).collect()
+    }
+
+    pub(crate) async fn schedules(&self) -> sqlx::Result<Vec<ScheduleInfo>> {
+        let sql = format!(
+            "SELECT name, topic, rule, zone, catch_up, TIMESTAMPDIFF(MICROSECOND, {EPOCH}, last_at),
+                TIMESTAMPDIFF(MICROSECOND, {EPOCH}, next_at), next_at < {NOW} - INTERVAL 1 MINUTE
+            FROM mq_schedule ORDER BY name"
+        );
+        let read = |row| {
+            Ok(ScheduleInfo {
+                name: text(row, 0)?,
+                topic: text(row, 1)?,
+                rule: text(row, 2)?,
+                zone: text(row, 3)?,
+                catch_up: get(row, 4)?,
+                last_at: optional_time(row, 5)?,
+                next_at: optional_time(row, 6)?,
+                overdue: get::<Option<u8>>(row, 7)? == Some(1),
+            })
+        };
+        self.query(sql).await?.iter().map(read).collect()
     }
 
     pub(crate) async fn last_hour(&self) -> sqlx::Result<HashMap<GroupId, Tally>> {

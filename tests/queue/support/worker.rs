@@ -24,6 +24,12 @@ pub(crate) struct Script {
     pub(crate) poison: Option<u64>,
     /// Fails for good, and kills the process in the dead-letter callback of message 1.
     pub(crate) die_in_callback: bool,
+    /// A rate limit, for each second.
+    pub(crate) rate: Option<u32>,
+    /// A global concurrency.
+    pub(crate) slots: Option<u32>,
+    /// Also sends to [`OTHER`] at this interval.
+    pub(crate) tick: Option<Duration>,
 }
 
 impl Script {
@@ -78,6 +84,16 @@ pub(crate) async fn run_if_child() {
 
     let mut subscription =
         queue.subscribe(&JOBS).group(&script.group).concurrency(script.concurrency);
+    if let Some(rate) = script.rate {
+        subscription = subscription.rate_limit(rate, ms(1000));
+    }
+    if let Some(slots) = script.slots {
+        subscription = subscription.global_concurrency(slots);
+    }
+    #[cfg(feature = "cron")]
+    if let Some(tick) = script.tick {
+        queue.schedule("tick", &OTHER, &0).catch_up(CatchUp::UpTo(1000)).every(tick).await.unwrap();
+    }
     if script.die_in_callback {
         subscription = subscription
             .on_dead_letter(|dead| async move { if dead.id == 1 { die() } else { Ok(()) } });

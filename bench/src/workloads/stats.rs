@@ -1,0 +1,41 @@
+//! How long the admin API takes on a large table.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use reliable_mq::admin::{Filter, Status};
+
+use super::crowded::plant;
+use super::{Contender, Workload};
+use crate::designs::{Design, Library, TOPIC};
+use crate::report::{Figures, P99, percentiles};
+use crate::trial::Trial;
+
+pub fn workload() -> Workload {
+    let about = "statistics and a page of dead letters; a fifth each is ready, delayed and dead";
+    Workload::new("stats", about, 5_000_000).with(Contender::new("library", run).at_most(200.0, P99))
+}
+
+async fn run(trial: Trial) -> Result<Figures> {
+    let (library, fifth) = (Library::open(&trial.database).await?, trial.size.messages.div_ceil(5));
+    library.queue.declare(&TOPIC, ["default"]).await?;
+    let (database, payload) = (&trial.database, serde_json::to_string(&trial.order(0))?);
+    tokio::try_join!(
+        plant(database, 2 * fifth, &payload, 2, 0),
+        plant(database, fifth, &payload, 0, 0),
+        plant(database, fifth, &payload, 0, 1),
+        plant(database, fifth, &payload, 3, 0),
+    )?;
+    database.rest().await?;
+
+    let (admin, mut samples) = (library.queue.admin(), Vec::new());
+    for _ in 0..20 {
+        let began = Instant::now();
+        let stats = admin.stats().await?;
+        let page = admin.list(&Filter::new().status(Status::Dead), None, 50).await?;
+        samples.push(began.elapsed());
+        ensure!(stats[0].ready.value > 0 && stats[0].dead.value > 0 && !page.entries.is_empty());
+    }
+    library.stop().await?;
+    Ok(percentiles(&samples))
+}

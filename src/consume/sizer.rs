@@ -1,0 +1,35 @@
+//! How many rows to ask for. Fewer when they are large, since the server reads all that it passes.
+
+use crate::store::{Position, Progress, Window};
+
+pub(super) const BATCH_ROWS: usize = 1000;
+pub(super) const BATCH_BYTES: usize = 4 << 20;
+
+#[derive(Debug)]
+pub(super) struct Sizer {
+    rows: usize,
+}
+
+impl Default for Sizer {
+    fn default() -> Self {
+        Self { rows: 32 }
+    }
+}
+
+impl Sizer {
+    pub(super) fn window(&self, from: Position, rows: usize) -> Window {
+        Window { from, rows: rows.min(self.rows), bytes: BATCH_BYTES }
+    }
+
+    /// Takes a pass's progress, or `None` if it failed, perhaps by taking too long.
+    pub(super) fn learn(&mut self, progress: Option<&Progress>) {
+        match progress {
+            None => self.rows = (self.rows / 2).clamp(1, Self::default().rows),
+            Some(Progress { rows: 0, .. }) => {}
+            Some(Progress { rows, bytes, .. }) => {
+                let fit = BATCH_BYTES / (bytes / rows).max(1);
+                self.rows = fit.clamp(1, self.rows * 4).min(BATCH_ROWS);
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The builder that `Queue::schedule` returns.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::Ticker;
+use super::rule::Rule;
+use crate::limits::{check_bytes, check_count, check_name};
+use crate::store::Schedule;
+use crate::time::Micros;
+use crate::{Encode, Error, Topic};
+
+const MOST_CATCH_UP: usize = 10_000;
+/// A catch-up holds a copy of the payload for each tick.
+const PAYLOAD_BYTES: usize = 16 << 10;
+
+/// What to send for the ticks that were missed while no instance ran.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CatchUp {
+    /// Nothing.
+    None,
+    /// One message, for the latest.
+    #[default]
+    One,
+    /// One for each of the latest so many, of at most 10,000.
+    UpTo(u32),
+}
+
+/// A schedule's options. Say when it ticks with `cron` or `every`, and await that.
+#[must_use = "nothing is scheduled until `.cron(...)` or `.every(...)` is awaited"]
+pub struct ScheduleBuilder {
+    ticker: Arc<Ticker>,
+    name: String,
+    topic: String,
+    payload: serde_json::Result<Vec<u8>>,
+    catch_up: CatchUp,
+}
+
+impl ScheduleBuilder {
+    pub(crate) fn new<T: Encode>(
+        ticker: Arc<Ticker>,
+        name: String,
+        topic: &Topic<T>,
+        payload: &T,
+    ) -> Self {
+        Self {
+            ticker,
+            name,
+            topic: topic.name().into(),
+            payload: payload.to_payload(),
+            catch_up: CatchUp::One,
+        }
+    }
+
+    /// What to send after downtime. The default is one message.
+    pub fn catch_up(self, catch_up: CatchUp) -> Self {
+        Self { catch_up, ..self }
+    }
+
+    /// Ticks on a cron expression of five fields, or six with seconds first, in a named time zone.
+    pub async fn cron(self, expression: &str, zone: &str) -> Result<(), Error> {
+        self.register(expression.trim().into(), zone.into()).await
+    }
+
+    /// Ticks at a fixed interval of 100 ms or more, on its multiples since 1970 in UTC.
+    pub async fn every(self, interval: Duration) -> Result<(), Error> {
+        self.register(Rule::text_of_interval(interval), "UTC".into()).await
+    }
+
+    async fn register(self, text: String, zone: String) -> Result<(), Error> {
+        check_name("schedule name", &self.name)?;
+        check_name("topic name", &self.topic)?;
+        let payload = self.payload.map_err(|error| {
+            Error::InvalidInput(format!("the payload cannot be written as JSON: {error}"))
+        })?;
+        check_bytes("payload of a schedule", payload.len(), 0..=PAYLOAD_BYTES)?;
+        let catch_up = match self.catch_up {
+            CatchUp::None => 0,
+            CatchUp::One => 1,
+            CatchUp::UpTo(most) => most,
+        };
+        check_count("the catch-up", catch_up as usize, 0..=MOST_CATCH_UP)?;
+        let rule = Rule::parse(&text, &zone)?;
+        if rule.next_after(Micros::from_system(SystemTime::now()).unwrap_or_default()).is_none() {
+            return Err(Error::InvalidInput(format!("the schedule {text:?} never ticks")));
+        }
+        let schedule =
+            Schedule { name: self.name, topic: self.topic, payload, rule: text, zone, catch_up };
+        self.ticker.add(schedule, &rule).await
+    }
+}
+
+impl fmt::Debug for ScheduleBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ScheduleBuilder").field("name", &self.name).finish_non_exhaustive()
+    }
+}

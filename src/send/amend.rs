@@ -1,0 +1,87 @@
+//! Cancelling and rescheduling delayed messages.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::time::{Duration, SystemTime};
+
+use super::outgoing::When;
+use super::tx::Target;
+use super::{InTransaction, Outbox};
+use crate::limits::{self, check_bytes};
+use crate::{Amended, Error, Topic, Which};
+
+impl From<u64> for Which {
+    fn from(id: u64) -> Self {
+        Self::Id(id)
+    }
+}
+
+impl From<&str> for Which {
+    fn from(key: &str) -> Self {
+        Self::Key(key.into())
+    }
+}
+
+impl From<String> for Which {
+    fn from(key: String) -> Self {
+        Self::Key(key)
+    }
+}
+
+/// A delayed message that is to move. Say where to, and `.await` that.
+#[must_use = "nothing changes until `.delay(...)` or `.at(...)` is awaited"]
+pub struct Reschedule<'a> {
+    outbox: &'a Outbox,
+    target: Target<'a>,
+    topic: Result<Cow<'static, str>, Error>,
+    which: Which,
+}
+
+impl<'a> Reschedule<'a> {
+    pub(crate) fn new<T>(
+        outbox: &'a Outbox,
+        tx: &'a mut impl InTransaction,
+        topic: &Topic<T>,
+        which: Which,
+    ) -> Self {
+        Self { outbox, target: tx.target(), topic: topic.checked(), which }
+    }
+
+    /// Makes it due this long from now, by the database's clock.
+    pub async fn delay(self, delay: Duration) -> Result<Amended, Error> {
+        self.amend(Some(When::In(delay))).await
+    }
+
+    /// Makes it due at this instant.
+    pub fn at(self, time: impl Into<SystemTime>) -> impl Future<Output = Result<Amended, Error>> {
+        self.amend(Some(When::At(time.into())))
+    }
+
+    /// `None` cancels it.
+    pub(crate) async fn amend(self, when: Option<When>) -> Result<Amended, Error> {
+        let (topic, due) = (self.topic?, when.map(When::check).transpose()?);
+        if let Which::Key(key) = &self.which {
+            check_bytes("deduplication key", key.len(), 1..=limits::KEY_BYTES)?;
+        }
+        let amended = match self.target {
+            Target::Plain(conn) => self.outbox.store.amend(conn, &topic, &self.which, due).await?,
+            Target::Ours(tx) => {
+                let (store, conn) = tx.start_write()?;
+                let amended = store.amend(conn, &topic, &self.which, due).await;
+                tx.finish_write(amended)?
+            }
+        };
+        if due.is_some()
+            && let Some(channel) = self.outbox.channels.get(&*topic)
+        {
+            channel.new.hurry();
+        }
+        Ok(amended)
+    }
+}
+
+impl fmt::Debug for Reschedule<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reschedule").field("which", &self.which).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,95 @@
+//! Locking the due rows of a lane, as a claim and a router both do first.
+
+use sqlx::MySqlConnection;
+
+use super::expiry::close_expired;
+use super::lane::LINGERING;
+use super::rows::{Listed, details, ids, load, lock, update};
+use super::sql::{NOW_MICROS, fetch, fetch_and_last};
+use super::{Kind, Lane, Position, Row};
+use crate::limits::fitting;
+use crate::time::Micros;
+
+/// How far past a lingering row to look for others.
+const LINGERING_WINDOW: usize = 2000;
+
+/// How much of a lane to take.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Window {
+    pub(crate) from: Position,
+    pub(crate) rows: usize,
+    pub(crate) bytes: usize,
+}
+
+impl Window {
+    /// Smaller, for rows that will be written once for each of `groups`.
+    pub(super) fn shared_by(self, groups: usize) -> Self {
+        let parts = groups.div_ceil(3).max(1);
+        Self { rows: self.rows.div_ceil(parts), bytes: self.bytes / parts, ..self }
+    }
+}
+
+/// How far a pass over a lane got.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Progress {
+    pub(crate) now: Micros,
+    pub(crate) rows: usize,
+    pub(crate) bytes: usize,
+    /// Where to go on, if the window filled up.
+    pub(crate) more: Option<Position>,
+}
+
+/// Locks the due rows that nobody else has locked, in a new transaction unless one has `begun`.
+pub(super) async fn take(
+    conn: &mut MySqlConnection,
+    lane: &Lane,
+    window: Window,
+    begun: bool,
+) -> sqlx::Result<(Vec<Row>, Progress)> {
+    let sql = format!(
+        "{begin} SELECT id, copy, {columns} {entries} AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING})
+        ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}",
+        begin = if begun { "" } else { "BEGIN;" },
+        columns = details(window.bytes / window.rows.max(1)),
+        entries = lane.entries(window.from),
+        limit = window.rows,
+    );
+    let (found, now) = fetch_and_last(conn, sql).await?;
+    let mut listed = found.iter().map(Listed::read).collect::<sqlx::Result<Vec<_>>>()?;
+    drop(found);
+
+    let fit = fitting(listed.iter().map(|listed| listed.size), window.bytes);
+    let full = fit < listed.len() || fit == window.rows;
+    listed.truncate(fit);
+    let more = listed.last().filter(|_| full).map(|last| last.position);
+    if let Some(first) = listed.iter().find(|listed| listed.running) {
+        move_aside(conn, lane, first.position).await?;
+        listed.retain(|listed| !listed.running);
+    }
+    if lane.kind != Kind::Callback {
+        close_expired(conn, &mut listed, Micros(now)).await?;
+    }
+    let progress = Progress {
+        now: Micros(now),
+        rows: listed.len(),
+        bytes: listed.iter().map(|listed| listed.size).sum(),
+        more,
+    };
+    Ok((load(conn, listed).await?, progress))
+}
+
+async fn move_aside(conn: &mut MySqlConnection, lane: &Lane, from: Position) -> sqlx::Result<()> {
+    let sql = format!(
+        "SELECT id, copy FROM (SELECT id, copy, {LINGERING} AS lingering {entries}
+        ORDER BY lane_at, id LIMIT {LINGERING_WINDOW}) head WHERE lingering",
+        entries = lane.entries(from),
+    );
+    let seen = ids(&fetch(conn, sql).await?)?;
+    let locked = lock(conn, seen, LINGERING).await?;
+    // A running row in no group was not claimed by a queue, so there is no owner to wait for.
+    let set = format!(
+        "status = IF(group_id = 0, 0, 1), stage = IF(group_id = 0, stage, {})",
+        Kind::Running
+    );
+    update(conn, &set, locked).await
+}
