@@ -65,7 +65,7 @@ CREATE TABLE IF NOT EXISTS mq_group (
     retention_ms BIGINT UNSIGNED NOT NULL COMMENT 'how long done and closed messages stay',
     paused       TINYINT UNSIGNED NOT NULL DEFAULT 0,
     removed      INT UNSIGNED    NOT NULL DEFAULT 0 COMMENT 'its id, from its removal until its messages are purged',
-    created_at   DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    changed_at   DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)) COMMENT 'when it was made or removed',
     UNIQUE KEY by_name (topic, removed, name)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 

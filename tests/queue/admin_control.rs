@@ -90,7 +90,7 @@ async fn a_forced_removal_closes_the_groups_messages_and_ends_its_subscriptions(
     send(&queue, 7).await;
     assert_eq!(reborn.take(1).await, [7]);
 
-    db.run("UPDATE mq_group SET retention_ms = 0, created_at = '2020-01-01' WHERE removed > 0")
+    db.run("UPDATE mq_group SET retention_ms = 0, changed_at = '2020-01-01' WHERE removed > 0")
         .await;
     wait_for(2, async || db.number("SELECT COUNT(*) FROM mq_group").await).await;
     assert_eq!(db.count("status = 4").await, 0);

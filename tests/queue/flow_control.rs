@@ -65,9 +65,15 @@ async fn expired_messages_use_up_no_rate() {
 async fn a_global_concurrency_is_reached_and_never_passed() {
     let db = Db::new().await;
     let (claimed, log) = Log::pair();
+    let stuck = Log::pair().0;
     for _ in 0..4 {
+        let stuck = stuck.clone();
         let (pool, log) = (db.pool.clone(), log.clone());
         let handler = |message: Message<u64>| async move {
+            if message.payload >= 400 {
+                stuck.push(message.payload)?;
+                std::future::pending::<()>().await;
+            }
             sleep(ms(message.payload % 40)).await;
             let running = sqlx::query_scalar("SELECT COUNT(*) FROM mq_message WHERE status = 1");
             log.push(running.fetch_one(&pool).await?)?;
@@ -88,7 +94,11 @@ async fn a_global_concurrency_is_reached_and_never_passed() {
     }
     db.plant(400, "topic, payload", "'jobs', n").await;
     db.wait_status(DONE, 400).await;
-    assert_eq!(claimed.sorted().last(), Some(&5i64));
+    assert!(claimed.all().iter().all(|running: &i64| *running <= 5));
+
+    db.plant(20, "topic, payload", "'jobs', n + 400").await;
+    stuck.reach(5).await;
+    assert_eq!(db.count("status = 1").await, 5);
 }
 
 #[tokio::test]

@@ -44,7 +44,7 @@ impl Store {
     /// From this commit on, the group gets no message and makes no claim.
     pub(crate) async fn mark_removed(&self, group: GroupId, audit: &mut Audit) -> sqlx::Result<()> {
         let sql =
-            format!("UPDATE mq_group SET removed = id, created_at = {NOW} WHERE id = {}", group.0);
+            format!("UPDATE mq_group SET removed = id, changed_at = {NOW} WHERE id = {}", group.0);
         audit.id = Some(self.audited(sql, audit).await?);
         Ok(())
     }
@@ -89,7 +89,7 @@ impl Store {
     /// Finishes removals, and forgets each group once nothing of it is left.
     pub(crate) async fn finish_removals(&self) -> sqlx::Result<()> {
         let sql = format!(
-            "SELECT id, topic, created_at < {NOW} - INTERVAL 1 HOUR FROM mq_group WHERE removed > 0"
+            "SELECT id, topic, changed_at < {NOW} - INTERVAL 1 HOUR FROM mq_group WHERE removed > 0"
         );
         for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
             let (group, topic): (GroupId, Arc<str>) =

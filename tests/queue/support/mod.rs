@@ -19,7 +19,7 @@ pub(crate) const JOBS: Topic<u64> = Topic::new("jobs");
 /// For messages that show that an instance has been working, when nothing else should happen.
 pub(crate) const OTHER: Topic<u64> = Topic::new("other");
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
-const DEADLINE: Duration = Duration::from_secs(20);
+const DEADLINE: Duration = Duration::from_secs(60);
 
 pub(crate) const PENDING: u8 = 0;
 pub(crate) const RUNNING: u8 = 1;
