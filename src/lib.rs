@@ -6,6 +6,8 @@ mod config;
 mod consume;
 #[cfg(feature = "cron")]
 mod cron;
+#[cfg(feature = "dashboard")]
+pub mod dashboard;
 mod error;
 mod failure;
 mod finish;

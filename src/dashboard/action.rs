@@ -1,0 +1,181 @@
+//! The changes on offer: their words, and the admin call behind each.
+
+use axum::http::HeaderMap;
+use serde::{Deserialize, Serialize};
+
+use super::access::cookies;
+use super::show::*;
+use crate::Error;
+use crate::admin::{Admin, By, Change, Filter, Outcome, Status};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Action {
+    Resend,
+    Close,
+    Replay,
+    Pause,
+    Resume,
+    RemoveGroup,
+}
+
+impl Action {
+    /// As in an address.
+    pub(super) fn name(self) -> String {
+        self.label().to_lowercase().replace(' ', "-")
+    }
+
+    pub(super) fn label(self) -> &'static str {
+        match self {
+            Self::Resend => "Resend",
+            Self::Close => "Close",
+            Self::Replay => "Replay",
+            Self::Pause => "Pause",
+            Self::Resume => "Resume",
+            Self::RemoveGroup => "Remove group",
+        }
+    }
+
+    pub(super) fn effect(self) -> &'static str {
+        match self {
+            Self::Resend => "A resent message runs again now, with a fresh set of retries.",
+            Self::Close => {
+                "A closed message ends without being handled. It can be resent until it is purged."
+            }
+            Self::Replay => {
+                "A replayed message was already handled. It runs again, and so do its effects."
+            }
+            Self::Pause => {
+                "No instance claims any more of its messages. Those that are running finish, and sending goes on."
+            }
+            Self::Resume => "Instances begin to claim its messages again within a second.",
+            Self::RemoveGroup => {
+                "The group gets no more messages. This cannot be undone: a later subscription under its name is a new group."
+            }
+        }
+    }
+
+    pub(super) fn is_drastic(self) -> bool {
+        matches!(self, Self::Close | Self::Replay | Self::RemoveGroup)
+    }
+
+    pub(super) fn is_on_messages(self) -> bool {
+        matches!(self, Self::Resend | Self::Close | Self::Replay)
+    }
+
+    /// The buttons for messages in a status. The admin API has the last word, in the dry run.
+    pub(super) fn offered(status: Status, retried: bool) -> &'static [Self] {
+        match status {
+            Status::Dead => &[Self::Resend, Self::Close],
+            Status::Pending if retried => &[Self::Resend, Self::Close],
+            Status::Pending => &[Self::Close],
+            Status::Closed => &[Self::Resend],
+            Status::Done => &[Self::Replay],
+            Status::Running => &[],
+        }
+    }
+}
+
+/// A change that someone has asked for.
+#[derive(Clone, Debug)]
+pub(super) struct Order {
+    pub(super) action: Action,
+    pub(super) filter: Filter,
+    pub(super) force: bool,
+}
+
+impl Order {
+    /// What it would do to messages, or `None` if it acts on a topic or group.
+    pub(super) async fn dry_run(&self, admin: &Admin) -> Result<Option<Outcome>, Error> {
+        match self.change(admin, &By::new("dashboard", "dry run")) {
+            Some(change) => change.dry_run().await.map(Some),
+            None => self.names().map(|_| None),
+        }
+    }
+
+    pub(super) async fn run(
+        &self,
+        admin: &Admin,
+        by: &By,
+        progress: impl FnMut(Outcome) + Send,
+    ) -> Result<Outcome, Error> {
+        if let Some(change) = self.change(admin, by) {
+            return change.on_progress(progress).await;
+        }
+        let changed = match (self.action, self.names()?) {
+            (Action::Pause, (topic, group)) => admin.pause(topic, group, by).await.map(|()| 0),
+            (Action::Resume, (topic, group)) => admin.resume(topic, group, by).await.map(|()| 0),
+            (Action::RemoveGroup, (topic, Some(group))) => {
+                admin.remove_group(topic, group, self.force, by).await
+            }
+            _ => Err(Error::InvalidInput("the filter must name a group".into())),
+        }?;
+        Ok(Outcome { changed, ..Outcome::default() })
+    }
+
+    fn change<'a>(&self, admin: &'a Admin, by: &By) -> Option<Change<'a>> {
+        let filter = self.filter.clone();
+        match self.action {
+            Action::Resend => Some(admin.resend(filter, by)),
+            Action::Close => Some(admin.close(filter, by)),
+            Action::Replay => Some(admin.replay(filter, by)),
+            Action::Pause | Action::Resume | Action::RemoveGroup => None,
+        }
+    }
+
+    /// Any other field is refused, since ignoring it would do more than was asked.
+    fn names(&self) -> Result<(&str, Option<&str>), Error> {
+        let rest = Filter { topic: None, group: None, ..self.filter.clone() };
+        match &self.filter.topic {
+            Some(topic) if rest == Filter::new() => Ok((topic, self.filter.group.as_deref())),
+            _ => Err(Error::InvalidInput(
+                "the filter must name a topic, and besides that at most a group".into(),
+            )),
+        }
+    }
+}
+
+/// What a change did, carried to the next page in a cookie. It holds no text that could be planted.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Notice {
+    action: Action,
+    changed: u64,
+    skipped: u64,
+}
+
+impl Notice {
+    const COOKIE: &str = "mq_notice";
+
+    pub(super) fn new(action: Action, outcome: Outcome) -> Self {
+        Self { action, changed: outcome.changed, skipped: outcome.skipped }
+    }
+
+    pub(super) fn read(headers: &HeaderMap) -> Option<Self> {
+        cookies(headers, Self::COOKIE).find_map(|value| serde_urlencoded::from_str(value).ok())
+    }
+
+    pub(super) fn cookie(self) -> String {
+        let value = serde_urlencoded::to_string(self).unwrap_or_default();
+        format!("{}={value}; Max-Age=60", Self::COOKIE)
+    }
+
+    pub(super) fn cleared() -> String {
+        format!("{}=; Max-Age=0", Self::COOKIE)
+    }
+
+    pub(super) fn text(self) -> String {
+        let messages = self.changed.of("message");
+        let done = match self.action {
+            Action::Resend => format!("Resent {messages}."),
+            Action::Close => format!("Closed {messages}."),
+            Action::Replay => format!("Replayed {messages}."),
+            Action::Pause => "Paused on every instance.".into(),
+            Action::Resume => "Resumed on every instance.".into(),
+            Action::RemoveGroup => format!("Removed the group, and closed {messages}."),
+        };
+        match self.skipped {
+            0 => done,
+            skipped => format!("{done} Skipped {} that could not be changed.", skipped.show()),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The JSON API: the admin API's own types, one route for each call.
+
+use std::sync::Arc;
+
+use axum::extract::{Path, Query, State};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use serde::Deserialize;
+
+use super::action::{Action, Order};
+use super::problem::Problem;
+use super::query::Selection;
+use super::visit::Visit;
+use super::{App, Dashboard};
+use crate::admin::{
+    AuditEntry, ErrorGroup, Filter, GroupStats, InstanceInfo, MessageInfo, Minute, Outcome, Page,
+};
+
+type Answer<T> = Result<Json<T>, Problem>;
+
+pub(super) fn routes() -> Router<Arc<Dashboard>> {
+    Router::new()
+        .route("/api/stats", get(stats))
+        .route("/api/history", get(history))
+        .route("/api/messages", get(list))
+        .route("/api/messages/{mq_id}", get(message))
+        .route("/api/find", get(find))
+        .route("/api/dead", get(dead))
+        .route("/api/keys", get(keys))
+        .route("/api/instances", get(instances))
+        .route("/api/audit", get(audit))
+        .route("/api/change/{mq_action}", post(change))
+}
+
+// Captures are read by name, and prefixed, since the application's mount path may have its own.
+#[derive(Deserialize)]
+pub(super) struct IdPath {
+    #[serde(rename = "mq_id")]
+    pub(super) id: u64,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ActionPath {
+    #[serde(rename = "mq_action")]
+    pub(super) action: Action,
+}
+
+async fn stats(State(app): App) -> Answer<Vec<GroupStats>> {
+    Ok(Json(app.admin.stats().await?))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct HistoryQuery {
+    pub(super) topic: Option<String>,
+    pub(super) group: Option<String>,
+    #[serde(default = "an_hour")]
+    pub(super) minutes: u32,
+}
+
+fn an_hour() -> u32 {
+    60
+}
+
+async fn history(State(app): App, Query(query): Query<HistoryQuery>) -> Answer<Vec<Minute>> {
+    Ok(Json(
+        app.admin.history(query.topic.as_deref(), query.group.as_deref(), query.minutes).await?,
+    ))
+}
+
+async fn list(State(app): App, selection: Selection) -> Answer<Page> {
+    Ok(Json(app.admin.list(&selection.filter, selection.after, selection.limit).await?))
+}
+
+pub(super) async fn message(
+    State(app): App,
+    Path(IdPath { id }): Path<IdPath>,
+) -> Answer<MessageInfo> {
+    let missing = || {
+        Problem::not_found(format!(
+            "there is no message {id}: it was never sent, or has been purged"
+        ))
+    };
+    app.admin.message(id).await?.map(Json).ok_or_else(missing)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct FindQuery {
+    key: String,
+}
+
+async fn find(State(app): App, Query(query): Query<FindQuery>) -> Answer<Vec<MessageInfo>> {
+    Ok(Json(app.admin.find_by_key(&query.key).await?))
+}
+
+async fn dead(State(app): App) -> Answer<Vec<ErrorGroup>> {
+    Ok(Json(app.admin.dead_by_error().await?))
+}
+
+pub(super) async fn keys(State(app): App, selection: Selection) -> Answer<Page> {
+    if selection.filter != Filter::new() {
+        return Err(Problem::invalid(
+            "held keys take no filter: list messages with holds_key=true",
+        ));
+    }
+    Ok(Json(app.admin.held_keys(selection.after, selection.limit).await?))
+}
+
+async fn instances(State(app): App) -> Answer<Vec<InstanceInfo>> {
+    Ok(Json(app.admin.instances().await?))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct AuditQuery {
+    pub(super) before: Option<u64>,
+    #[serde(default = "a_page")]
+    pub(super) limit: usize,
+}
+
+fn a_page() -> usize {
+    super::query::PAGE
+}
+
+async fn audit(State(app): App, Query(query): Query<AuditQuery>) -> Answer<Vec<AuditEntry>> {
+    Ok(Json(app.admin.audit_log(query.before, query.limit).await?))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ChangeBody {
+    filter: Filter,
+    #[serde(default)]
+    reason: String,
+    #[serde(default)]
+    dry_run: bool,
+    #[serde(default)]
+    force: bool,
+}
+
+async fn change(
+    State(app): App,
+    Extension(v): Extension<Visit>,
+    Path(ActionPath { action }): Path<ActionPath>,
+    uri: axum::http::Uri,
+    Json(body): Json<ChangeBody>,
+) -> Answer<Outcome> {
+    // An ignored `?dry_run=true` would make the change.
+    if uri.query().is_some() {
+        return Err(Problem::invalid("a change takes no query: put it all in the body"));
+    }
+    let order = Order { action, filter: body.filter, force: body.force };
+    if body.dry_run {
+        let none = || Problem::invalid("only resend, close and replay have a dry run");
+        return order.dry_run(&app.admin).await?.map(Json).ok_or_else(none);
+    }
+    app.jobs.start(&app.admin, order, &v.who, &body.reason, None)?.ended().await.map(Json)
+}

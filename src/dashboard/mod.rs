@@ -1,0 +1,63 @@
+#![doc = include_str!("../../docs/dashboard.md")]
+
+mod access;
+mod action;
+mod api;
+mod assets;
+mod chart;
+mod guard;
+mod jobs;
+mod pages;
+mod payload;
+mod problem;
+mod query;
+mod show;
+mod visit;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+
+use crate::admin::Admin;
+pub use access::Access;
+
+/// A change is a filter and a reason, so this is ample.
+const BODY_BYTES: usize = 64 << 10;
+
+/// The web pages and the JSON API, as a router to mount.
+#[derive(Debug)]
+#[must_use = "nothing is served until its `router` is"]
+pub struct Dashboard {
+    admin: Admin,
+    access: Access,
+    read_only: bool,
+    jobs: jobs::Jobs,
+}
+
+type App = axum::extract::State<Arc<Dashboard>>;
+
+impl Dashboard {
+    /// A dashboard that only those whom `access` lets in can see.
+    pub fn new(admin: Admin, access: Access) -> Self {
+        Self { admin, access, read_only: false, jobs: jobs::Jobs::default() }
+    }
+
+    /// Refuses every change, and shows no button for one.
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self }
+    }
+
+    /// Serve it alone, or nest it under any path of an application with any state.
+    pub fn router<S: Clone + Send + Sync + 'static>(self) -> Router<S> {
+        let app = Arc::new(self);
+        Router::new()
+            .merge(pages::routes())
+            .merge(api::routes())
+            .merge(assets::routes())
+            .fallback(async || problem::Problem::not_found("there is no such page"))
+            .layer(DefaultBodyLimit::max(BODY_BYTES))
+            .layer(axum::middleware::from_fn_with_state(app.clone(), guard::guard))
+            .with_state(app)
+    }
+}

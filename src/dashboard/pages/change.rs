@@ -1,0 +1,125 @@
+//! Making a change: the dry run and the reason, then its progress.
+
+use std::time::Duration;
+
+use askama::Template;
+use axum::extract::{Path, State};
+use axum::{Extension, Form};
+use serde::Deserialize;
+
+use super::{Answer, Visitor, render};
+use crate::admin::{Outcome, Status};
+use crate::dashboard::App;
+use crate::dashboard::action::{Action, Notice, Order};
+use crate::dashboard::api::{ActionPath, IdPath};
+use crate::dashboard::guard::{see_other, set_cookie};
+use crate::dashboard::jobs::{Job, Progress};
+use crate::dashboard::problem::Problem;
+use crate::dashboard::query::{self, Selection};
+use crate::dashboard::show::*;
+use crate::dashboard::visit::Visit;
+
+/// A change that takes longer gets a page of its own, with its progress.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The page that shows what a change is about.
+fn home(v: &Visit, Order { action, filter, .. }: &Order) -> String {
+    match filter.id {
+        _ if !action.is_on_messages() => v.url("/"),
+        Some(id) => v.message(id),
+        None if filter.status == Some(Status::Dead) => v.url("/dead"),
+        None => v.list(filter),
+    }
+}
+
+#[derive(Template)]
+#[template(path = "confirm.html")]
+struct Confirm {
+    home: String,
+    v: Visit,
+    order: Order,
+    would: Option<Outcome>,
+}
+
+impl Confirm {
+    fn is_idle(&self) -> bool {
+        self.would.is_some_and(|would| would.changed == 0)
+    }
+
+    fn title(&self) -> String {
+        let Order { action, filter, .. } = &self.order;
+        let object = match self.would {
+            Some(would) => would.changed.of("message"),
+            None if *action == Action::RemoveGroup => return action.label().into(),
+            None => if filter.group.is_some() { "group" } else { "topic" }.into(),
+        };
+        format!("{} {object}", action.label())
+    }
+}
+
+pub(super) async fn confirm(
+    State(app): App,
+    Extension(v): Visitor,
+    Path(ActionPath { action }): Path<ActionPath>,
+    Selection { filter, .. }: Selection,
+) -> Answer {
+    if v.read_only {
+        return Err(Problem::read_only());
+    }
+    let order = Order { action, filter, force: false };
+    let would = order.dry_run(&app.admin).await?;
+    render(Confirm { home: home(&v, &order), v, order, would })
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Confirmed {
+    #[serde(default)]
+    reason: String,
+    #[serde(default)]
+    force: bool,
+    expected: Option<u64>,
+}
+
+pub(super) async fn submit(
+    State(app): App,
+    Extension(v): Visitor,
+    Path(ActionPath { action }): Path<ActionPath>,
+    Selection { filter, .. }: Selection,
+    Form(form): Form<Confirmed>,
+) -> Answer {
+    let order = Order { action, filter, force: form.force };
+    let mut job = app.jobs.start(&app.admin, order, &v.who, &form.reason, form.expected)?;
+    let Ok(outcome) = tokio::time::timeout(PATIENCE, job.ended()).await else {
+        return Ok(see_other(&v.url(&format!("/jobs/{}", job.id))));
+    };
+    let mut response = see_other(&home(&v, &job.order));
+    set_cookie(&mut response, &v.base, &Notice::new(action, outcome?).cookie());
+    Ok(response)
+}
+
+#[derive(Template)]
+#[template(path = "job.html")]
+struct JobPage {
+    home: String,
+    v: Visit,
+    job: Job,
+    progress: Progress,
+}
+
+impl JobPage {
+    fn summary(&self, outcome: &Outcome) -> String {
+        Notice::new(self.job.order.action, *outcome).text()
+    }
+}
+
+pub(super) async fn job(
+    State(app): App,
+    Extension(mut v): Visitor,
+    Path(IdPath { id }): Path<IdPath>,
+) -> Answer {
+    let unknown = "this process does not know that change: the audit log shows how far it has come";
+    let job = app.jobs.find(id).ok_or_else(|| Problem::not_found(unknown))?;
+    v.jobs.retain(|job| job.id != id);
+    render(JobPage { home: home(&v, &job.order), v, progress: job.progress(), job })
+}

@@ -1,0 +1,40 @@
+//! The pages. Each is a few admin calls and a template, which has the [`Visit`] as `v`.
+
+mod change;
+mod lists;
+mod message;
+mod messages;
+mod overview;
+
+use std::sync::Arc;
+
+use askama::Template;
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::get;
+use axum::{Extension, Router};
+
+use super::Dashboard;
+use super::problem::Problem;
+use super::visit::Visit;
+
+type Visitor = Extension<Visit>;
+type Answer = Result<Response, Problem>;
+
+pub(super) fn routes() -> Router<Arc<Dashboard>> {
+    Router::new()
+        .route("/", get(overview::page))
+        .route("/messages", get(messages::list))
+        .route("/search", get(messages::search))
+        .route("/messages/{mq_id}", get(message::page))
+        .route("/messages/{mq_id}/payload", get(message::download))
+        .route("/dead", get(lists::dead))
+        .route("/keys", get(lists::keys))
+        .route("/instances", get(lists::instances))
+        .route("/audit", get(lists::audit))
+        .route("/change/{mq_action}", get(change::confirm).post(change::submit))
+        .route("/jobs/{mq_id}", get(change::job))
+}
+
+fn render(page: impl Template) -> Answer {
+    Ok(Html(page.render()?).into_response())
+}

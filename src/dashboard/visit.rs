@@ -1,0 +1,90 @@
+//! What every page knows about its request, and the links that it makes.
+
+use std::borrow::Borrow;
+
+use super::action::{Action, Notice};
+use super::jobs::Job;
+use super::query;
+use crate::admin::{Cursor, Filter};
+
+#[derive(Clone, Debug)]
+pub(super) struct Visit {
+    /// Where the router is mounted: empty, or a path with no slash at its end.
+    pub(super) base: String,
+    /// The rest of the path.
+    pub(super) path: String,
+    pub(super) who: String,
+    pub(super) read_only: bool,
+    pub(super) notice: Option<Notice>,
+    /// Changes that are under way.
+    pub(super) jobs: Vec<Job>,
+}
+
+/// The path, label and icon of each entry in the menu.
+const MENU: [(&str, &str, &str); 6] = [
+    ("/", "Overview", "overview"),
+    ("/messages", "Messages", "messages"),
+    ("/dead", "Dead letters", "dead"),
+    ("/keys", "Held keys", "key"),
+    ("/instances", "Instances", "instances"),
+    ("/audit", "Audit log", "audit"),
+];
+
+impl Visit {
+    /// The link, label and icon of each entry, and whether this page belongs to it.
+    pub(super) fn menu(&self) -> [(String, &'static str, &'static str, bool); MENU.len()] {
+        let section = self.path.split('/').nth(1);
+        MENU.map(|(path, label, icon)| (self.url(path), label, icon, section == path.get(1..)))
+    }
+
+    pub(super) fn url(&self, path: &str) -> String {
+        // axum matches a nested router's root only without the slash.
+        if path == "/" && !self.base.is_empty() {
+            self.base.clone()
+        } else {
+            format!("{}{path}", self.base)
+        }
+    }
+
+    pub(super) fn asset(&self, name: &str) -> String {
+        format!("{}/assets/{name}?v={:x}", self.base, super::assets::version())
+    }
+
+    pub(super) fn link(&self, path: &str, filter: impl Borrow<Filter>) -> String {
+        query::address(self.url(path), &query::fields(filter.borrow()))
+    }
+
+    /// A link with one parameter beside the filter.
+    pub(super) fn link_with(
+        &self,
+        path: &str,
+        filter: &Filter,
+        name: &str,
+        value: impl ToString,
+    ) -> String {
+        let mut pairs = query::fields(filter);
+        pairs.push((name.into(), value.to_string()));
+        query::address(self.url(path), &pairs)
+    }
+
+    pub(super) fn list(&self, filter: impl Borrow<Filter>) -> String {
+        self.link("/messages", filter)
+    }
+
+    pub(super) fn next_page(&self, filter: &Filter, next: Option<Cursor>) -> Option<String> {
+        next.map(|next| self.link_with(&self.path, filter, "after", next))
+    }
+
+    pub(super) fn message(&self, id: impl Borrow<u64>) -> String {
+        format!("{}/messages/{}", self.base, id.borrow())
+    }
+
+    /// The page that asks for a reason, and the address that its form is posted to.
+    pub(super) fn change(
+        &self,
+        action: impl Borrow<Action>,
+        filter: impl Borrow<Filter>,
+    ) -> String {
+        self.link(&format!("/change/{}", action.borrow().name()), filter)
+    }
+}
