@@ -1,16 +1,21 @@
 //! Resending, closing and replaying.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{Admin, By, Filter, Status};
 use crate::Error;
-use crate::store::{Action, Audit};
+use crate::store::{Action, Audit, RowId, Walk};
 
 const BATCH: usize = 500;
+const GATHER_STEP: usize = 10_000;
+/// Bounds the memory. More matches take another search.
+const MOST_GATHERED: usize = 500_000;
 /// How often a locked row is come back to.
 const RETURNS: u32 = 4;
 
@@ -25,7 +30,8 @@ pub struct Change<'a> {
     filter: Filter,
     by: By,
     dry_run: bool,
-    progress: Box<dyn FnMut(Outcome) + Send + 'a>,
+    /// In a mutex only so that a reference to the change is `Send`.
+    progress: Mutex<Box<dyn FnMut(Outcome) + Send + 'a>>,
 }
 
 /// What a [`Change`] did, counting each group's message apart.
@@ -69,7 +75,7 @@ impl Admin {
             filter,
             by: by.clone(),
             dry_run: false,
-            progress: Box::new(drop),
+            progress: Mutex::new(Box::new(drop)),
         }
     }
 }
@@ -82,7 +88,7 @@ impl<'a> Change<'a> {
 
     /// Calls `progress` with the totals so far, after each batch.
     pub fn on_progress(self, progress: impl FnMut(Outcome) + Send + 'a) -> Self {
-        Self { progress: Box::new(progress), ..self }
+        Self { progress: Mutex::new(Box::new(progress)), ..self }
     }
 
     fn verb(&self) -> (&'static str, &'static str) {
@@ -116,31 +122,79 @@ impl<'a> Change<'a> {
         }
     }
 
-    async fn run(mut self) -> Result<Outcome, Error> {
-        self.check()?;
+    /// The place of a row in the order of work. Ordered messages must become pending oldest first,
+    /// and be closed newest first, or one would run ahead of its turn.
+    fn place(&self, row: RowId) -> (u64, RowId) {
+        (if self.action == Action::Close { !row.id } else { row.id }, row)
+    }
+
+    /// The first matches after `after`, in the order of work. The index has them in another.
+    async fn gather(
+        &self,
+        after: Option<(u64, RowId)>,
+        last_id: u64,
+    ) -> Result<(Walk, Vec<RowId>), Error> {
         let store = &self.admin.store;
         let mut walk = store.walk(&store.catalog().await?, &self.filter, None).await?;
+        let mut places = BTreeSet::new();
+        while !walk.finished {
+            let found = store
+                .step(&mut walk, GATHER_STEP)
+                .await?
+                .into_iter()
+                .filter(|row| row.id <= last_id);
+            places.extend(found.map(|row| self.place(row)).filter(|place| Some(*place) > after));
+            while places.len() > MOST_GATHERED {
+                places.pop_last();
+            }
+        }
+        Ok((walk, places.into_iter().map(|(_, row)| row).collect()))
+    }
+
+    /// Returns how many of the rows changed.
+    async fn batch(&self, walk: &Walk, rows: &[RowId], audit: &mut Audit) -> Result<usize, Error> {
+        let store = &self.admin.store;
+        if self.dry_run {
+            return Ok(store.changeable(self.action, rows).await?);
+        }
+        let (mut left, mut changed, mut returns) = (rows.to_vec(), 0, 0);
+        while !left.is_empty() && returns <= RETURNS {
+            let batch =
+                store.change(self.action, walk, self.filter.group.as_deref(), &left, audit).await?;
+            (changed, left) = (changed + batch.changed, batch.left);
+            if batch.changed == 0 && !left.is_empty() {
+                returns += 1;
+                tokio::time::sleep(Duration::from_millis(20) * returns).await;
+            }
+        }
+        Ok(changed)
+    }
+
+    async fn run(mut self) -> Result<Outcome, Error> {
+        self.check()?;
+        let last_id = self.admin.store.last_id().await?;
         let mut audit = Audit::new(&self.by, self.verb().0, self.filter.to_string());
         let mut outcome = Outcome::default();
-        while !walk.finished {
-            let mut ids = store.step(&mut walk, BATCH).await?;
-            let (matched, mut changed, mut returns) = (ids.len(), 0, 0);
-            if self.dry_run {
-                changed = store.changeable(self.action, &ids).await?;
-            }
-            while !self.dry_run && !ids.is_empty() && returns <= RETURNS {
-                let batch = store
-                    .change(self.action, &walk, self.filter.group.as_deref(), &ids, &mut audit)
-                    .await?;
-                (changed, ids) = (changed + batch.changed, batch.left);
-                if batch.changed == 0 && !ids.is_empty() {
-                    returns += 1;
-                    tokio::time::sleep(Duration::from_millis(20) * returns).await;
+        // Routing moves pending rows between lanes, which can hide one from a single search.
+        let twice = self.action == Action::Close
+            && self.filter.status == Some(Status::Pending)
+            && !self.dry_run;
+        for _ in 0..=u8::from(twice) {
+            let mut after = None;
+            outcome.skipped = 0;
+            loop {
+                let (walk, rows) = self.gather(after, last_id).await?;
+                for rows in rows.chunks(BATCH) {
+                    let changed = self.batch(&walk, rows, &mut audit).await?;
+                    outcome.changed += changed as u64;
+                    outcome.skipped += rows.len().saturating_sub(changed) as u64;
+                    (self.progress.get_mut())(outcome);
+                }
+                match rows.last() {
+                    Some(last) if rows.len() == MOST_GATHERED => after = Some(self.place(*last)),
+                    _ => break,
                 }
             }
-            outcome.changed += changed as u64;
-            outcome.skipped += matched.saturating_sub(changed) as u64;
-            (self.progress)(outcome);
         }
         match self.filter.id {
             Some(id) if outcome.changed == 0 => {

@@ -20,12 +20,18 @@ use crate::watch::Watch;
 
 const PAUSE_POLL: Duration = Duration::from_millis(500);
 
+/// A limit allowed nothing, and what that claim had asked with.
+#[derive(Clone, Copy)]
+struct Limited {
+    until: Instant,
+    by: Claimant,
+}
+
 pub(super) async fn claim(subscription: Arc<Subscription>) {
     let Subscription { feed, instance, .. } = &*subscription;
     let mut direct = feed.direct.subscribe();
     let mut sizer = Sizer::default();
-    // Until when a limit allows nothing.
-    let mut limited: Option<Instant> = None;
+    let mut limited: Option<Limited> = None;
     while !subscription.stopped.is_cancelled() {
         let plan = subscription.plan();
         subscription.release_waiting(false);
@@ -33,12 +39,15 @@ pub(super) async fn claim(subscription: Arc<Subscription>) {
         subscription.start_calls();
         let alarm = subscription.waiting.lock().alarm(&plan);
         let is_direct = *direct.borrow_and_update() == Some(subscription.group);
-        let limits = plan.limits;
+        let (limits, idle) = (plan.limits, subscription.waiting.lock().room(&plan).0);
+        // A limit keeps a reserve from claims ahead, which an idle handler may have.
+        limited =
+            limited.filter(|Limited { by, .. }| by.limits == limits && (by.idle > 0 || idle == 0));
         let work = async {
             // First, so that a hand-off cannot overtake a backlog that no scan has seen yet.
             subscription.ready.known().await;
             feed.channel.new.known().await;
-            match limited {
+            match limited.map(|limited| limited.until) {
                 Some(until) if limits.concurrency.is_some() => {
                     drop(timeout_at(until, subscription.freed.notified()).await)
                 }
@@ -58,7 +67,7 @@ pub(super) async fn claim(subscription: Arc<Subscription>) {
             biased;
             () = subscription.stopped.cancelled() => {}
             () = work, if room > 0 => limited = claim_once(&subscription, is_direct, &mut sizer).await,
-            () = subscription.room.notified() => limited = limited.filter(|_| subscription.plan().limits == limits),
+            () = subscription.room.notified() => {}
             _ = direct.changed() => {}
             () = sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
         }
@@ -66,12 +75,12 @@ pub(super) async fn claim(subscription: Arc<Subscription>) {
     subscription.release_waiting(true);
 }
 
-/// Claims from the source with the most urgent work. Returns when to try again if a limit forbids it.
+/// Claims from the source with the most urgent work.
 async fn claim_once(
     subscription: &Arc<Subscription>,
     is_direct: bool,
     sizer: &mut Sizer,
-) -> Option<Instant> {
+) -> Option<Limited> {
     let Subscription { feed, instance, ready, suspects, .. } = &**subscription;
     let room = subscription.room_for_claim().min(BATCH_ROWS);
     if room == 0 {
@@ -103,15 +112,18 @@ async fn from_lane(
     room: usize,
     sizer: &mut Sizer,
     suspect: Option<OwnedSemaphorePermit>,
-) -> Option<Instant> {
+) -> Option<Limited> {
     let Subscription { feed, instance, .. } = &**subscription;
     let pass = watch.take()?;
     let (ticket, asked) = (instance.ticket(), Instant::now());
     let window = sizer.window(pass.from, room);
-    let result = instance.store.claim(&watch.lane, window, subscription.claimant(&ticket)).await;
+    let by = subscription.claimant(&ticket);
+    let result = instance.store.claim(&watch.lane, window, by).await;
     match instance.claims.check(result).await {
         None => sizer.learn(None),
-        Some(store::Claim::Limited(wait)) => return Some(Instant::now() + wait),
+        Some(store::Claim::Limited(wait)) => {
+            return Some(Limited { until: Instant::now() + wait, by });
+        }
         Some(store::Claim::Refused) => {
             drop((pass, suspect));
             wait_while_paused(subscription).await;

@@ -80,23 +80,18 @@ impl Rule {
                 .take_while(|tick| *tick <= now)
                 .collect()
         };
-        if on_time(first) {
-            return ticks_from(Some(first));
-        }
         // After downtime only the latest ticks count, so look back ever further and not from the start.
-        let (wanted, mut back) = (catch_up.max(1), Duration::from_secs(1));
-        let mut ticks = loop {
+        let mut back = LEAST_GRACE;
+        loop {
             let start = now.minus(back);
-            let ticks =
+            let mut ticks =
                 ticks_from(if start < first { Some(first) } else { self.next_after(start) });
-            if ticks.len() >= wanted || start < first {
-                break ticks;
+            let missed = ticks.iter().rposition(|tick| !on_time(*tick)).map_or(0, |last| last + 1);
+            if missed > catch_up || start < first {
+                return ticks.split_off(missed.saturating_sub(catch_up));
             }
             back *= 2;
-        };
-        ticks.drain(..ticks.len().saturating_sub(wanted));
-        ticks.retain(|tick| catch_up > 0 || on_time(*tick));
-        ticks
+        }
     }
 }
 
@@ -135,12 +130,16 @@ mod tests {
         assert_eq!(due("2027-01-01T00:00:30Z", 0), [first]);
         assert_eq!(due("2027-01-01T02:30Z", 0), []);
         assert_eq!(due("2027-01-01T02:00:01Z", 0), [at("2027-01-01T02:00Z")]);
+        assert_eq!(
+            due("2027-01-01T02:00:01Z", 1),
+            [at("2027-01-01T01:00Z"), at("2027-01-01T02:00Z")]
+        );
         assert_eq!(due("2027-01-01T02:30Z", 1), [at("2027-01-01T02:00Z")]);
         assert_eq!(due("2027-01-01T02:30Z", 2), [at("2027-01-01T01:00Z"), at("2027-01-01T02:00Z")]);
         assert_eq!(due("2027-01-01T02:30Z", 9).len(), 3);
 
         let often = Rule::parse("every 100ms", "UTC").unwrap();
-        assert_eq!(often.due(first, at("2037-01-01T00:00Z"), 1), [at("2037-01-01T00:00Z")]);
+        assert_eq!(often.due(first, at("2037-01-01T00:00Z"), 1).len(), 1 + 21);
         assert_eq!(often.due(first, at("2027-01-01T00:00:01Z"), 1).len(), 11);
     }
 

@@ -22,6 +22,7 @@ use crate::{Error, Headers};
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 /// How soon to look again at a schedule that another instance was firing.
 const TAKEN_SLEEP: Duration = Duration::from_millis(50);
+const TICKS_PER_TRANSACTION: usize = 256;
 
 #[derive(Debug)]
 pub(crate) struct Ticker {
@@ -105,7 +106,9 @@ impl Ticker {
             }
         });
         let rule = rule.ok()?;
-        let ticks = rule.due(first, now, schedule.catch_up as usize);
+        let mut ticks = rule.due(first, now, schedule.catch_up as usize);
+        let next = ticks.get(TICKS_PER_TRANSACTION).copied().or_else(|| rule.next_after(now));
+        ticks.truncate(TICKS_PER_TRANSACTION);
         let draft = |tick: &Micros| {
             let headers = Headers::from([(
                 SCHEDULED_AT.into(),
@@ -121,7 +124,7 @@ impl Ticker {
         Some(Firing {
             drafts: ticks.iter().map(draft).collect(),
             last: ticks.last().copied(),
-            next: rule.next_after(now),
+            next,
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Cancelling or rescheduling a delayed message inside the caller's transaction.
 
-use sqlx::{AssertSqlSafe, MySqlConnection};
+use sqlx::MySqlConnection;
 
 use super::fault::within;
 use super::insert::{classify, probe};
@@ -13,6 +13,11 @@ use crate::Error;
 /// Not due, and so not yet given to any group.
 const AMENDABLE: &str =
     "(status = 0 AND stage = 0 AND group_id = 0 AND execute_at > UTC_TIMESTAMP(6))";
+
+const CANCELLED: &str = "(status = 4 AND group_id = 0)";
+
+/// A message's id, and whether it has a deduplication key.
+type Candidate = (u64, bool);
 
 /// Names a message for [`cancel`](crate::Queue::cancel) or [`reschedule`](crate::Queue::reschedule).
 ///
@@ -49,58 +54,54 @@ impl Store {
         due: Option<Due>,
     ) -> Result<Amended, Error> {
         probe(conn, 1).await?;
-        let (id, key) = match self.peek(topic, which).await? {
-            Ok(found) => found,
-            Err(outcome) => return Ok(outcome),
-        };
-        let amend = async {
-            let prefix = self.server.past_snapshot();
-            let mut holder = None;
-            if let Some(key) = &key {
-                // Before the message, so that nothing can fail between the two writes below.
-                let sql = format!(
-                    "{prefix}SELECT message_id FROM mq_dedup WHERE topic = ? AND dedup_key = ? FOR UPDATE"
-                );
-                let lock = sqlx::query(AssertSqlSafe(sql)).bind(topic.as_bytes()).bind(key);
-                holder = lock
-                    .fetch_all(&mut *conn)
-                    .await?
-                    .first()
-                    .map(|row| get::<u64>(row, 0))
-                    .transpose()?;
+        let (candidates, mut outcome) = self.peek(topic, which).await?;
+        for candidate in candidates {
+            let amended =
+                within(DEADLINE, self.amend_row(conn, candidate, due)).await.map_err(classify)?;
+            match amended {
+                Amended::InTime => return Ok(amended),
+                Amended::TooLate => outcome = amended,
+                Amended::NotFound => {}
             }
-            let id = match (which, holder) {
-                (Which::Key(_), None) => return Ok(Amended::NotFound),
-                (Which::Key(_), Some(id)) => id,
-                (Which::Id(_), _) => id,
-            };
-            let set = match due {
-                Some(due) => format!("execute_at = {}, updated_at = {NOW}", due.sql()),
-                None => failures::close("cancelled before it was due"),
-            };
-            let row = format!("id = {id} AND copy = 0");
-            let mut sql = format!("{prefix}UPDATE {BY_ID} SET {set} WHERE {row} AND {AMENDABLE}");
-            if due.is_none() && holder == Some(id) {
-                // One packet, which the server finishes even if this future is dropped.
-                sql += &format!(
-                    "; {prefix}DELETE d FROM {BY_ID} STRAIGHT_JOIN mq_dedup d FORCE INDEX (PRIMARY)
-                    ON d.topic = mq_message.topic AND d.dedup_key = mq_message.dedup_key
-                    WHERE {row} AND status = 4 AND group_id = 0"
-                );
-            }
-            Ok(if execute(conn, sql).await? > 0 { Amended::InTime } else { Amended::TooLate })
-        };
-        within(DEADLINE, amend).await.map_err(classify)
+        }
+        Ok(outcome)
     }
 
-    /// The message's id and key, if it may be amendable. Locking a row that is not there would lock
-    /// a gap against other senders, so this looks first, on a connection of ours: at what is
-    /// committed, and at what is not, which includes the caller's own sends.
-    async fn peek(
+    async fn amend_row(
         &self,
-        topic: &str,
-        which: &Which,
-    ) -> sqlx::Result<Result<(u64, Option<Vec<u8>>), Amended>> {
+        conn: &mut MySqlConnection,
+        (id, keyed): Candidate,
+        due: Option<Due>,
+    ) -> sqlx::Result<Amended> {
+        let (prefix, row) = (self.server.past_snapshot(), format!("id = {id} AND copy = 0"));
+        let mark = format!("owner = {}", fastrand::u32(1..));
+        let set = match due {
+            Some(due) => format!("execute_at = {}, updated_at = {NOW}", due.sql()),
+            None => format!("{}, {mark}", failures::close("cancelled before it was due")),
+        };
+        let mut sql = format!("{prefix}UPDATE {BY_ID} SET {set} WHERE {row} AND {AMENDABLE}");
+        if due.is_none() && keyed {
+            // In the same packet, which the server finishes even if this future is dropped. The mark
+            // keeps it from looking for a key that another cancel took, which would lock a gap.
+            sql += &format!(
+                "; {prefix}DELETE d FROM {BY_ID} STRAIGHT_JOIN mq_dedup d FORCE INDEX (PRIMARY)
+                ON d.topic = mq_message.topic AND d.dedup_key = mq_message.dedup_key
+                WHERE {row} AND {mark} AND d.message_id = {id}"
+            );
+        }
+        if execute(conn, sql).await? > 0 {
+            return Ok(Amended::InTime);
+        }
+        let sql = format!(
+            "{prefix}SELECT 1 FROM {BY_ID} WHERE {row} AND NOT {CANCELLED} LOCK IN SHARE MODE"
+        );
+        Ok(if fetch(conn, sql).await?.is_empty() { Amended::NotFound } else { Amended::TooLate })
+    }
+
+    /// The rows that may be amendable, and the outcome if none is. Locking a row that is not there
+    /// would lock a gap against other senders, so this looks first, on a connection of ours: at what
+    /// is committed, and then at what is not, which includes the caller's own sends.
+    async fn peek(&self, topic: &str, which: &Which) -> sqlx::Result<(Vec<Candidate>, Amended)> {
         let topic = literal(topic);
         let id = match which {
             Which::Id(id) => id.to_string(),
@@ -112,19 +113,20 @@ impl Store {
             }
         };
         let select = format!(
-            "SELECT id, {AMENDABLE}, status = 4 AND group_id = 0,
-                (SELECT d.dedup_key FROM mq_dedup d WHERE d.topic = m.topic AND d.dedup_key = m.dedup_key)
+            "SELECT id, {AMENDABLE}, {CANCELLED},
+                EXISTS (SELECT 1 FROM mq_dedup d WHERE d.topic = m.topic AND d.dedup_key = m.dedup_key)
             FROM mq_message m FORCE INDEX (PRIMARY) WHERE id = {id} AND topic = {topic} LIMIT 1"
         );
-        let sql = format!("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED; {select}; {select}");
-        let mut outcome = Amended::NotFound;
+        let sql = format!("{select}; SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED; {select}");
+        let (mut candidates, mut outcome) = (Vec::new(), Amended::NotFound);
         for row in self.work.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await? {
             match (get::<u8>(&row, 1)?, get::<u8>(&row, 2)?) {
-                (1, _) => return Ok(Ok((get(&row, 0)?, get(&row, 3)?))),
+                (1, _) => candidates.push((get(&row, 0)?, get::<u8>(&row, 3)? == 1)),
                 (_, 0) => outcome = Amended::TooLate,
                 _ => {}
             }
         }
-        Ok(Err(outcome))
+        candidates.dedup_by_key(|(id, _)| *id);
+        Ok((candidates, outcome))
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A limited claim first locks the group's row in `mq_limit`, and takes no more than that allows.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use sqlx::MySqlConnection;
@@ -125,7 +126,9 @@ pub(super) async fn begin_with_permits(
             grant(limit.saturating_sub(permits.running), limit - limit / 2, idle, permits.rows);
     }
     if permits.rows == 0 {
-        execute(conn, "COMMIT").await?;
+        let clamped = bucket.is_some_and(|bucket| bucket.after(0) < full_at);
+        execute(conn, if clamped { permits.spend(0) + "; COMMIT" } else { "COMMIT".into() })
+            .await?;
         return Ok(Err(wait));
     }
     Ok(Ok(permits))
@@ -175,10 +178,35 @@ fn publish_sql(group: GroupId, limits: Limits) -> String {
     }
 }
 
+pub(super) async fn stored(
+    conn: &mut MySqlConnection,
+    condition: &str,
+) -> sqlx::Result<HashMap<GroupId, Limits>> {
+    let read = |row| {
+        let rate =
+            get::<Option<u32>>(row, 1)?.zip(get::<Option<u64>>(row, 2)?.map(Duration::from_micros));
+        Ok((GroupId(get(row, 0)?), Limits { rate, concurrency: get(row, 3)? }))
+    };
+    let sql =
+        format!("SELECT group_id, rate, period_us, concurrency FROM mq_limit WHERE {condition}");
+    fetch(conn, sql).await?.iter().map(read).collect()
+}
+
 impl Store {
     /// Records a subscription's limits, for the admin API to show.
     pub(crate) async fn publish_limits(&self, group: GroupId, limits: Limits) -> sqlx::Result<()> {
-        self.work.insist(|conn| Box::pin(execute(conn, publish_sql(group, limits)))).await.map(drop)
+        self.work
+            .insist(|conn| {
+                Box::pin(async move {
+                    // Most starts change nothing, and must not wait for an instance that is claiming.
+                    let stored = stored(conn, &format!("group_id = {}", group.0)).await?;
+                    if stored.get(&group).copied().unwrap_or_default() != limits {
+                        execute(conn, publish_sql(group, limits)).await?;
+                    }
+                    Ok(())
+                })
+            })
+            .await
     }
 }
 

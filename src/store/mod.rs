@@ -37,7 +37,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use sqlx::MySqlPool;
 
-pub(crate) use admin::{Action, Audit, Catalog, LaneStats};
+pub(crate) use admin::{Action, Audit, Catalog, LaneStats, Walk};
 pub use amend::{Amended, Which};
 pub(crate) use claim::{Claim, Claimant, Offer};
 pub(crate) use expiry::EXPIRED;

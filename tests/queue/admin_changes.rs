@@ -1,6 +1,7 @@
 use reliable_mq::admin::{By, Filter, Status};
 
 use crate::admin_looking::picky;
+use crate::support::proxy::{Fault, Proxy};
 use crate::support::*;
 
 pub(crate) fn by() -> By {
@@ -150,4 +151,46 @@ async fn closing_a_dead_letter_frees_its_key_and_a_locked_row_is_skipped() {
         db.numbers("SELECT status FROM mq_message ORDER BY id").await
     })
     .await;
+}
+
+#[tokio::test]
+async fn bulk_changes_keep_the_order_of_a_key() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    let admin = queue.admin();
+    let (seen, gate) = record_and_wait(queue.subscribe(&JOBS).concurrency(30)).await;
+    admin.pause("jobs", None, &by()).await.unwrap();
+    send_all(&queue, (0..1200).map(|n| Outgoing::new(&n).ordering_key((n % 30).to_string()))).await;
+    db.wait_count("holds_key = 1", 30).await;
+
+    let outcome = admin.close(Filter::new().status(Status::Pending), &by()).await.unwrap();
+    assert_eq!((outcome.changed, db.count("status = 4").await), (1200, 1200));
+
+    gate.cancel();
+    admin.resume("jobs", None, &by()).await.unwrap();
+    admin.resend(Filter::new().status(Status::Closed), &by()).await.unwrap();
+    let mut runs = seen.take(1200).await;
+    runs.sort_by_key(|n| n % 30);
+    assert!(runs.chunks(40).all(|key| key.is_sorted()), "{runs:?}");
+}
+
+#[tokio::test]
+async fn a_change_whose_reply_is_lost_is_not_made_twice() {
+    let db = Db::new().await;
+    let proxy = Proxy::to(&db).await;
+    let (queue, operator) = (db.queue().await, db.queue_on(proxy.pool.clone(), |_| ()).await);
+    let seen = record(queue.subscribe(&JOBS)).await;
+    let id = send(&queue, 1).await;
+    db.wait_status(DONE, 1).await;
+
+    operator.shutdown().await;
+    let mut after_audit = false;
+    proxy.rule(move |sql| {
+        std::mem::replace(&mut after_audit, sql.contains("INTO mq_audit"))
+            .then_some(Fault::LoseReply)
+    });
+    let result = operator.admin().replay(Filter::from(id).group(DEFAULT_GROUP), &by()).await;
+    assert!(matches!(result, Err(Error::CommitUnknown(_))), "{result:?}");
+    db.wait_status(DONE, 1).await;
+    assert_eq!(seen.all(), [1, 1]);
 }

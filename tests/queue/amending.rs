@@ -118,3 +118,22 @@ async fn in_a_race_with_its_due_time_a_message_is_cancelled_or_handled_and_never
         (too_late.len() as u64, too_late)
     );
 }
+
+#[tokio::test]
+async fn the_second_of_two_cancels_blocks_no_sender() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    send_all(&queue, [timer(1)]).await;
+    let (mut first, mut second) = (queue.begin().await.unwrap(), queue.begin().await.unwrap());
+    assert_eq!(queue.cancel(&mut first, &JOBS, "timer:1").await.unwrap(), Amended::InTime);
+    let commit = async {
+        let waiting = "SELECT COUNT(*) FROM information_schema.processlist
+            WHERE db = DATABASE() AND info LIKE '%UPDATE mq_message%' AND id <> CONNECTION_ID()";
+        wait_for(1, async || db.number(waiting).await).await;
+        first.commit().await.unwrap();
+    };
+    let (amended, ()) = tokio::join!(queue.cancel(&mut second, &JOBS, "timer:1"), commit);
+    assert_eq!(amended.unwrap(), Amended::NotFound);
+    send_all(&queue, [timer(0), timer(2)]).await;
+    second.commit().await.unwrap();
+}

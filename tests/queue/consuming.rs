@@ -232,7 +232,7 @@ async fn large_payloads_are_claimed_by_bytes() {
 }
 
 #[tokio::test]
-async fn claims_read_few_rows_though_statistics_froze_on_an_empty_table() {
+async fn claims_and_lists_read_few_rows_though_statistics_froze_on_an_empty_table() {
     let db = Db::new().await;
     db.run("ALTER TABLE mq_message STATS_PERSISTENT = 1, STATS_AUTO_RECALC = 0; ANALYZE TABLE mq_message").await;
     let proxy = Proxy::to(&db).await;
@@ -241,6 +241,10 @@ async fn claims_read_few_rows_though_statistics_froze_on_an_empty_table() {
     let seen = record(queue.subscribe(&JOBS)).await;
     seen.reach(1500).await;
     queue.shutdown().await;
+
+    let done = admin::Filter::new().status(admin::Status::Done);
+    let page = queue.admin().list(&done, None, 50).await.unwrap();
+    queue.admin().list(&done, page.next, 50).await.unwrap();
 
     // Run again where the rows that each reads can be counted.
     let mut statements = proxy.take_statements();

@@ -127,3 +127,12 @@ async fn the_slots_of_a_killed_and_of_a_frozen_process_come_back() {
     gate.cancel();
     db.wait_count("topic = 'jobs' AND status = 2", 20).await;
 }
+
+#[tokio::test]
+async fn a_shorter_period_takes_effect_at_once() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    send_range(&queue, 0..20).await;
+    record(queue.subscribe(&JOBS).rate_limit(10, HOUR * 24)).await.reach(10).await;
+    record(queue.subscribe(&JOBS).rate_limit(100, ms(100)).replace()).await.reach(10).await;
+}

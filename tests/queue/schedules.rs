@@ -129,3 +129,13 @@ async fn a_bad_expression_or_zone_is_refused_when_it_is_registered() {
     assert!(queue.schedule("s", &JOBS, &0).every(Duration::ZERO).await.is_err());
     assert!(queue.admin().schedules().await.unwrap().is_empty());
 }
+
+#[tokio::test]
+async fn a_long_catch_up_sends_every_tick_once() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    queue.schedule("s", &OTHER, &0).catch_up(CatchUp::UpTo(10_000)).every(HOUR).await.unwrap();
+    db.run("UPDATE mq_schedule SET next_at = next_at - INTERVAL 700 HOUR").await;
+    wait_for(true, async || ticks(&db).await.len() >= 699).await;
+    assert!(ticks(&db).await.windows(2).all(|pair| pair[1] == pair[0] + 3_600_000));
+}

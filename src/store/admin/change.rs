@@ -1,11 +1,13 @@
 //! Resending, closing and replaying messages, one small transaction at a time.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use sqlx::MySqlConnection;
 
 use super::Audit;
 use super::walk::Walk;
+use crate::Error;
 use crate::limits::fitting;
 use crate::store::failures::close;
 use crate::store::route::placements;
@@ -76,11 +78,18 @@ impl Store {
         group: Option<&str>,
         ids: &[RowId],
         audit: &mut Audit,
-    ) -> sqlx::Result<Changed> {
+    ) -> Result<Changed, Error> {
+        let committing = &AtomicBool::new(false);
         let (rest, entry) = (format!("AND {} AND {}", walk.condition, action.allowed()), &*audit);
         let work = self.admin.insist(|conn| {
             let rest = &rest;
             Box::pin(async move {
+                if committing.load(Relaxed) {
+                    // Not repeated, because a replay that did commit would then run twice.
+                    return Err(sqlx::Error::InvalidArgument(
+                        "the connection broke during the commit".into(),
+                    ));
+                }
                 execute(conn, "BEGIN").await?;
                 let locked = rows::read(
                     conn,
@@ -102,6 +111,7 @@ impl Store {
                 };
                 let changed = targets.len();
                 rows::update(conn, &action.assignments(entry), targets).await?;
+                committing.store(changed > 0, Relaxed);
                 let id = match changed {
                     0 => execute(conn, "COMMIT").await.map(|_| entry.id)?,
                     _ => Some(entry.commit(conn, changed).await?),
@@ -109,7 +119,10 @@ impl Store {
                 Ok((Changed { changed, left }, id))
             })
         });
-        let (changed, id) = work.await?;
+        let (changed, id) = work.await.map_err(|error| match committing.load(Relaxed) {
+            true => Error::CommitUnknown(error),
+            false => Error::Database(error),
+        })?;
         audit.id = id;
         Ok(changed)
     }
@@ -134,7 +147,13 @@ impl Store {
         for (topic, ids) in unassigned {
             let named = groups::named(conn, &topic).await?;
             let Some(ours) = named.iter().find(|group| group.name == name) else { continue };
-            let found = rows::read(conn, &rows::details(BATCH_BYTES), ids.clone(), "").await?;
+            // Copying a message before it is due would put it out of the reach of a cancel.
+            let due = if named.len() > 1 {
+                format!("AND (status > 0 OR execute_at <= {NOW})")
+            } else {
+                String::new()
+            };
+            let found = rows::read(conn, &rows::details(BATCH_BYTES), ids.clone(), &due).await?;
             let listed = found.iter().map(Listed::read).collect::<sqlx::Result<_>>()?;
             let rows = rows::load(conn, listed).await?;
             let closed = rows::lock(conn, ids, "status = 4").await?;

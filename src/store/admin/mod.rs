@@ -13,6 +13,7 @@ pub(crate) use audit::Audit;
 pub(crate) use catalog::Catalog;
 pub(crate) use change::Action;
 pub(crate) use stats::LaneStats;
+pub(crate) use walk::Walk;
 
 use sqlx::mysql::MySqlRow;
 

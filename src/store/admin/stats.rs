@@ -7,7 +7,7 @@ use super::Catalog;
 use super::read::{optional_time, time};
 use crate::records::{Count, InstanceInfo, Minute, ScheduleInfo};
 use crate::store::sql::{EPOCH, NOW, NOW_MICROS, get, join, list, micros, text};
-use crate::store::{GroupId, Kind, Lane, Limits, Position, Store, Tally};
+use crate::store::{GroupId, Kind, Lane, Limits, Position, Store, Tally, flow};
 use crate::time::Micros;
 
 /// The index entries, and the whole rows, that one call reads. The lanes share them.
@@ -79,13 +79,7 @@ impl Store {
     }
 
     pub(crate) async fn limits(&self) -> sqlx::Result<HashMap<GroupId, Limits>> {
-        let read = |row| {
-            let rate = get::<Option<u32>>(row, 1)?
-                .zip(get::<Option<u64>>(row, 2)?.map(Duration::from_micros));
-            Ok((GroupId(get(row, 0)?), Limits { rate, concurrency: get(row, 3)? }))
-        };
-        let sql = "SELECT group_id, rate, period_us, concurrency FROM mq_limit";
-        self.query(sql.into()).await?.iter().map(read).collect()
+        self.admin.insist(|conn| Box::pin(flow::stored(conn, "TRUE"))).await
     }
 
     pub(crate) async fn schedules(&self) -> sqlx::Result<Vec<ScheduleInfo>> {

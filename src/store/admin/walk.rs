@@ -42,7 +42,7 @@ impl Store {
     /// Returns up to `wanted` more matches, and perhaps none.
     pub(crate) async fn step(&self, walk: &mut Walk, wanted: usize) -> sqlx::Result<Vec<RowId>> {
         let sources = walk.lanes.as_ref().map_or(1, Vec::len).max(1);
-        walk.stride = (walk.stride * 4).min(STEP_ROWS / sources).max(wanted + 1);
+        walk.stride = walk.stride.min(STEP_ROWS / sources).max(wanted + 1);
         let (stride, condition) = (walk.stride, &walk.condition);
         let Cursor { at, id, copy } =
             walk.cursor.unwrap_or(Cursor { at: i64::MAX, id: u64::MAX, copy: u32::MAX });
@@ -55,11 +55,12 @@ impl Store {
                 only = walk.id.map_or("TRUE".into(), |id| format!("id = {id}")),
             )],
             Some(lanes) => {
+                // The index ends in `copy` too, but naming it would make MySQL sort the whole lane.
                 let newest = |lane: &Lane| {
                     format!(
                         "(SELECT id, copy, lane_at, {condition} FROM mq_message FORCE INDEX (by_lane)
                         WHERE topic = {topic} AND lane = {number} AND (lane_at < {at} OR (lane_at = {at} AND {before}))
-                        ORDER BY lane_at DESC, id DESC, copy DESC LIMIT {stride})",
+                        ORDER BY lane_at DESC, id DESC LIMIT {stride})",
                         topic = literal(&*lane.topic),
                         number = lane.number(),
                     )
@@ -92,6 +93,9 @@ impl Store {
             }
             walk.cursor = Some(place);
             matches.extend(is_match.then_some(RowId { id: place.id, copy: place.copy }));
+        }
+        if matches.len() < wanted {
+            walk.stride *= 4;
         }
         Ok(matches)
     }
