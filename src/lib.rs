@@ -22,6 +22,8 @@ mod retry;
 mod send;
 mod store;
 mod telemetry;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod time;
 mod topic;
 mod upkeep;

@@ -33,7 +33,8 @@ pub struct Message<T> {
     pub created_at: SystemTime,
     /// When this run fell due, by the database's clock.
     pub execute_at: SystemTime,
-    pub(crate) settlement: Arc<Settlement>,
+    /// `None` in one that a test made up without a database.
+    pub(crate) settlement: Option<Arc<Settlement>>,
 }
 
 impl<T> Message<T> {
@@ -51,6 +52,11 @@ impl<T> Message<T> {
     pub fn begin(&self) -> impl Future<Output = Result<Tx, Error>> + Send + use<T> {
         let settlement = self.settlement.clone();
         async move {
+            let Some(settlement) = settlement else {
+                let text =
+                    "this made-up message has no database: make it with `testing::message_in`";
+                return Err(Error::InvalidInput(text.into()));
+            };
             if settlement.ending() == Ending::Committed {
                 return Err(Error::ClaimLost);
             }

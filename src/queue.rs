@@ -23,7 +23,7 @@ use crate::{
 /// up to six connections of its own from the pool's options.
 #[derive(Clone)]
 pub struct Queue {
-    subscriptions: Arc<Subscriptions>,
+    pub(crate) subscriptions: Arc<Subscriptions>,
     shutdown: CancellationToken,
     upkeep: TaskTracker,
     #[cfg(feature = "cron")]

@@ -125,7 +125,7 @@ async fn from_lane(
             return Some(Limited { until: Instant::now() + wait, by });
         }
         Some(store::Claim::Refused) => {
-            drop((pass, suspect));
+            drop((pass, suspect, ticket));
             wait_while_paused(subscription).await;
         }
         Some(store::Claim::Won(rows, progress)) => {

@@ -16,6 +16,8 @@ mod settle;
 mod sizer;
 mod subscription;
 mod subscriptions;
+#[cfg(feature = "testing")]
+mod testing;
 mod verdict;
 mod waiting;
 
@@ -23,5 +25,7 @@ pub use builder::SubscribeBuilder;
 pub use handler::{DeadLetterHandler, Handler};
 pub(crate) use hold::Hold;
 pub(crate) use instance::Instance;
+#[cfg(feature = "testing")]
+pub(crate) use run::UNFINISHED;
 pub(crate) use subscriptions::Subscriptions;
 pub(crate) use verdict::Verdict;

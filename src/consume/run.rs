@@ -17,7 +17,7 @@ use crate::send::{Ending, Settlement};
 use crate::store::{Change, Fence, Row, Settles};
 use crate::{Failure, Headers, Message, telemetry};
 
-const UNFINISHED: &str = "the handler returned Ok, but the transaction from `message.begin()` \
+pub(crate) const UNFINISHED: &str = "the handler returned Ok, but the transaction from `message.begin()` \
     was neither committed nor rolled back, so its writes were lost";
 
 impl Subscription {
@@ -72,7 +72,7 @@ async fn call(subscription: &Subscription, plan: &Plan, mut batch: Vec<Delivery>
     for Delivery { hold, row, since, lag, .. } in batch {
         subscription.meter.started(lag + began.saturating_duration_since(since));
         let settles = Settles { fence: hold.fence, spares: subscription.spares.clone() };
-        let settlement = Settlement::new(settles, instance.outbox.clone());
+        let settlement = Settlement::new(Some(settles), instance.outbox.clone());
         let message = message(subscription, row, settlement.clone());
         if let Ok(message) = &message {
             telemetry::link(&span, &message.headers, alone);
@@ -214,7 +214,7 @@ fn message(subscription: &Subscription, row: Row, settlement: Arc<Settlement>) -
         created_at: row.created_at.to_system(),
         execute_at: row.execute_at.to_system(),
         payload: row.content.payload,
-        settlement,
+        settlement: Some(settlement),
     })
 }
 

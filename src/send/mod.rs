@@ -13,5 +13,7 @@ pub(crate) use channel::Channel;
 pub(crate) use outbox::Outbox;
 pub use outbox::Sent;
 pub use outgoing::Outgoing;
+#[cfg(feature = "testing")]
+pub(crate) use tx::Target;
 pub(crate) use tx::{Ending, Settlement};
 pub use tx::{InTransaction, Tx};

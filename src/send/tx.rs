@@ -44,7 +44,8 @@ enum State {
 /// Ties a handler's transactions to its message.
 #[derive(Debug)]
 pub(crate) struct Settlement {
-    settles: Settles,
+    /// `None` for a message that a test made up, which has no row.
+    settles: Option<Settles>,
     pub(crate) outbox: Arc<Outbox>,
     ending: Mutex<Ending>,
 }
@@ -60,7 +61,7 @@ pub(crate) enum Ending {
 }
 
 impl Settlement {
-    pub(crate) fn new(settles: Settles, outbox: Arc<Outbox>) -> Arc<Self> {
+    pub(crate) fn new(settles: Option<Settles>, outbox: Arc<Outbox>) -> Arc<Self> {
         let ending = Mutex::new(Ending::Unused);
         Arc::new(Self { settles, outbox, ending })
     }
@@ -82,7 +83,7 @@ impl Tx {
         outbox: Arc<Outbox>,
         settlement: Option<Arc<Settlement>>,
     ) -> Result<Self, Error> {
-        let settles = settlement.as_ref().map(|settlement| settlement.settles.clone());
+        let settles = settlement.as_ref().and_then(|settlement| settlement.settles.clone());
         let lease = outbox.store.begin(settles).await?;
         if let Some(settlement) = &settlement {
             settlement.record(Ending::Unfinished);

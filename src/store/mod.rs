@@ -31,6 +31,8 @@ mod settle;
 mod spares;
 mod sql;
 mod take;
+#[cfg(feature = "testing")]
+pub(crate) mod testing;
 
 use std::time::{Duration, Instant};
 

@@ -1,0 +1,109 @@
+//! One module for each command, with its options and its output.
+
+mod audit;
+mod change;
+mod completions;
+mod control;
+mod dashboard;
+mod doctor;
+mod errors;
+mod history;
+mod instances;
+mod list;
+mod metrics;
+mod migrate;
+mod send;
+mod show;
+mod stats;
+mod tail;
+
+use crate::database::Database;
+use crate::output::Out;
+use crate::problem::Result;
+use change::Action;
+
+pub(crate) struct Context {
+    pub(crate) database: Database,
+    pub(crate) out: Out,
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Count the messages of each topic and group
+    Stats(stats::Args),
+    /// List messages, the latest first
+    List(list::ListArgs),
+    /// Show one message, with its payload and its failures in each group
+    Show(show::Args),
+    /// Count dead letters by their error
+    Errors(errors::Args),
+    /// List the ordering keys that a dead letter holds up
+    HeldKeys(list::Paging),
+    /// Watch a topic's new messages without consuming them
+    Tail(tail::Args),
+    /// Show done, failed and lag for each minute
+    History(history::Args),
+    /// List the processes that consume
+    Instances,
+    /// List who changed what, and why
+    Audit(audit::Args),
+    /// Send JSON Lines, all in one transaction
+    Send(send::Args),
+    /// Run dead or closed messages again, with a fresh set of retries
+    ///
+    /// A filter with no status means the dead. With --status pending, it brings forward messages
+    /// that wait for a retry.
+    Resend(change::Args),
+    /// End dead or pending messages without handling them
+    ///
+    /// A filter with no status means the dead. Closed messages can be resent until they are purged.
+    Close(change::Args),
+    /// Run done messages again in one group, repeating their effects
+    ///
+    /// It needs --group, and ids or --topic.
+    Replay(change::Args),
+    /// Stop a topic or one of its groups, on every instance
+    Pause(control::PauseArgs),
+    /// Undo a pause
+    Resume(control::PauseArgs),
+    /// Remove a group for good
+    RemoveGroup(control::RemoveArgs),
+    /// Create the queue's tables, or print their SQL
+    Migrate(migrate::Args),
+    /// Check the server, the account, the schema, topics and groups
+    Doctor(doctor::Args),
+    /// Serve the dashboard, and print a link to it
+    Dashboard(dashboard::Args),
+    /// Serve the queue's gauges to Prometheus
+    Metrics(metrics::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result {
+        match self {
+            Self::Stats(args) => stats::run(context, args).await,
+            Self::List(args) => list::list(context, args).await,
+            Self::Show(args) => show::run(context, args).await,
+            Self::Errors(args) => errors::run(context, args).await,
+            Self::HeldKeys(args) => list::held_keys(context, args).await,
+            Self::Tail(args) => tail::run(context, args).await,
+            Self::History(args) => history::run(context, args).await,
+            Self::Instances => instances::run(context).await,
+            Self::Audit(args) => audit::run(context, args).await,
+            Self::Send(args) => send::run(context, args).await,
+            Self::Resend(args) => change::run(context, Action::Resend, args).await,
+            Self::Close(args) => change::run(context, Action::Close, args).await,
+            Self::Replay(args) => change::run(context, Action::Replay, args).await,
+            Self::Pause(args) => control::pause(context, args).await,
+            Self::Resume(args) => control::resume(context, args).await,
+            Self::RemoveGroup(args) => control::remove_group(context, args).await,
+            Self::Migrate(args) => migrate::run(context, args).await,
+            Self::Doctor(args) => doctor::run(context, args).await,
+            Self::Dashboard(args) => dashboard::run(context, args).await,
+            Self::Metrics(args) => metrics::run(context, args).await,
+            Self::Completions(args) => completions::run(context, args),
+        }
+    }
+}

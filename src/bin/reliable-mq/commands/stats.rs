@@ -1,0 +1,71 @@
+//! `stats`
+
+use reliable_mq::admin::GroupStats;
+
+use super::Context;
+use crate::output::human;
+use crate::output::table::Column::{Number, Text};
+use crate::output::table::{Table, Tone, cell, count, number, optional};
+use crate::problem::{Exit, Result};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Only this topic
+    #[arg(short, long)]
+    topic: Option<String>,
+}
+
+pub(super) async fn run(Context { database, out }: &Context, args: Args) -> Result {
+    let mut all = database.admin().await?.stats().await?;
+    if let Some(topic) = &args.topic {
+        all.retain(|stats| stats.topic == *topic);
+        if all.is_empty() {
+            let text = format!("topic {topic:?} has no group and no unfinished message");
+            return Err(Exit::NotFound.because(text));
+        }
+    }
+    out.rows(
+        &all,
+        table,
+        "There are no topics yet. One appears with its first message or subscription.",
+    )
+}
+
+fn table(all: &[GroupStats]) -> Table {
+    let columns = [
+        Text("TOPIC"),
+        Text("GROUP"),
+        Number("READY"),
+        Number("DELAYED"),
+        Number("RUNNING"),
+        Number("BLOCKED"),
+        Number("DEAD"),
+        Number("OLDEST"),
+        Number("DONE/H"),
+        Number("FAILED/H"),
+        Text("STATE"),
+    ];
+    let row = |stats: &GroupStats| {
+        let (state, tone) = match stats {
+            GroupStats { topic_paused: true, .. } => ("topic paused".into(), Tone::Warning),
+            GroupStats { paused: true, .. } => ("paused".into(), Tone::Warning),
+            GroupStats { group: None, .. } => ("no group".into(), Tone::Bad),
+            GroupStats { instances: 0, .. } => ("no instance".into(), Tone::Bad),
+            _ => (human::counted(stats.instances, "instance"), Tone::Good),
+        };
+        [
+            cell(&stats.topic),
+            optional(stats.group.as_ref()),
+            count(stats.ready, Tone::Plain),
+            count(stats.delayed, Tone::Plain),
+            count(stats.running, Tone::Plain),
+            count(stats.blocked, Tone::Warning),
+            count(stats.dead, Tone::Bad),
+            stats.oldest.map_or(cell("-").tone(Tone::Quiet), |age| cell(human::span(age))),
+            number(stats.done_last_hour, Tone::Plain),
+            number(stats.failed_last_hour, Tone::Warning),
+            cell(state).tone(tone),
+        ]
+    };
+    Table::new(columns, all.iter().map(row))
+}

@@ -1,0 +1,78 @@
+//! The options that select messages, shared by `list` and the changes.
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use reliable_mq::admin::{Admin, Filter, Status};
+
+use crate::output::safe;
+use crate::parse;
+use crate::problem::{Exit, Result};
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Filters")]
+pub(crate) struct FilterArgs {
+    /// Only this topic
+    #[arg(short, long)]
+    topic: Option<String>,
+    /// Only this group
+    #[arg(short, long)]
+    group: Option<String>,
+    /// Only this status
+    #[arg(short, long, value_parser = parse::status())]
+    status: Option<Status>,
+    /// Only this ordering key
+    #[arg(long, value_name = "KEY")]
+    ordering_key: Option<String>,
+    /// Sent at or after this time: 2h (ago), 2030-01-31, '2030-01-31 14:00' (UTC) or RFC 3339
+    #[arg(long, value_name = "TIME", value_parser = parse::past)]
+    since: Option<SystemTime>,
+    /// Sent before this time
+    #[arg(long, value_name = "TIME", value_parser = parse::past)]
+    until: Option<SystemTime>,
+    /// The last failure as `errors` prints it, or a part that only one of those has
+    #[arg(short, long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    error: Option<String>,
+}
+
+impl FilterArgs {
+    pub(crate) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(crate) async fn resolve(self, admin: &Admin) -> Result<Filter> {
+        let mut filter = Filter::new();
+        filter.topic = self.topic;
+        filter.group = self.group;
+        filter.status = self.status;
+        filter.ordering_key = self.ordering_key;
+        filter.since = self.since;
+        filter.until = self.until;
+        filter.error = match self.error {
+            Some(text) if self.status.is_none_or(|status| status == Status::Dead) => {
+                Some(whole_pattern(admin, &filter, text).await?)
+            }
+            text => text,
+        };
+        Ok(filter)
+    }
+}
+
+/// A pattern can be 200 characters over several lines, which nobody wants to type.
+async fn whole_pattern(admin: &Admin, filter: &Filter, text: String) -> Result<String> {
+    let mut lots = admin.dead_by_error().await?;
+    lots.retain(|lot| filter.topic.as_ref().is_none_or(|topic| *topic == lot.topic));
+    lots.retain(|lot| filter.group.is_none() || filter.group == lot.group);
+    let mut patterns: BTreeSet<String> = lots.into_iter().map(|lot| lot.pattern).collect();
+    let part = safe::line(&text);
+    patterns.retain(|pattern| safe::line(pattern).contains(&part));
+    if let Some(exact) = patterns.iter().find(|pattern| safe::line(pattern) == part) {
+        return Ok(exact.clone());
+    }
+    match patterns.len() {
+        0 | 1 => Ok(patterns.pop_first().unwrap_or(text)),
+        count => Err(Exit::BadInput.because(format!(
+            "{count} different errors contain {text:?}: see `reliable-mq errors`, and give more of one"
+        ))),
+    }
+}

@@ -1,0 +1,98 @@
+//! Printing. Results go to standard output, and everything else to standard error.
+
+pub(crate) mod human;
+pub(crate) mod payload;
+pub(crate) mod progress;
+pub(crate) mod safe;
+pub(crate) mod table;
+
+use std::fmt::Display;
+use std::io::{ErrorKind, Write, stderr, stdout};
+
+use console::style;
+use serde::Serialize;
+
+use crate::problem::{Exit, Result};
+use table::Table;
+
+pub(crate) struct Out {
+    pub(crate) json: bool,
+}
+
+impl Out {
+    pub(crate) fn new(json: bool) -> Self {
+        Self { json }
+    }
+
+    /// The caller has made them safe for a terminal.
+    pub(crate) fn bytes(&self, bytes: &[u8]) -> Result {
+        let mut stdout = stdout().lock();
+        stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
+            ErrorKind::BrokenPipe => Exit::PipeClosed.because("the output was closed"),
+            _ => Exit::Failed.because(format!("cannot write the output: {error}")),
+        })
+    }
+
+    /// The caller has made it safe for a terminal.
+    pub(crate) fn text(&self, text: impl Display) -> Result {
+        self.bytes(format!("{text}\n").as_bytes())
+    }
+
+    pub(crate) fn objects(&self, items: &[impl Serialize]) -> Result {
+        let mut lines = String::new();
+        for item in items {
+            let json = serde_json::to_string(item)
+                .map_err(|error| Exit::Failed.because(format!("cannot write JSON: {error}")))?;
+            // What serde_json leaves unescaped lies inside strings, where an escape means the same.
+            lines += &safe::line(&json);
+            lines.push('\n');
+        }
+        self.bytes(lines.as_bytes())
+    }
+
+    /// What a command did, as an object or as a sentence.
+    pub(crate) fn result(&self, object: impl Serialize, sentence: &str) -> Result {
+        if self.json { self.objects(&[object]) } else { self.text(safe::line(sentence)) }
+    }
+
+    /// Items as objects or as a table. With no items, a person is told `empty`.
+    pub(crate) fn rows<T: Serialize>(
+        &self,
+        items: &[T],
+        table: fn(&[T]) -> Table,
+        empty: &str,
+    ) -> Result {
+        if self.json {
+            self.objects(items)
+        } else if items.is_empty() {
+            self.hint(empty);
+            Ok(())
+        } else {
+            self.text(table(items).render())
+        }
+    }
+
+    /// Advice that only a person needs.
+    pub(crate) fn hint(&self, text: &str) {
+        if !self.json {
+            note(text);
+        }
+    }
+}
+
+pub(crate) fn note(text: &str) {
+    to_stderr(style(safe::line(text)).dim().for_stderr());
+}
+
+pub(crate) fn warn(text: &str) {
+    to_stderr(format_args!(
+        "{} {}",
+        style("warning:").yellow().bold().for_stderr(),
+        safe::line(text)
+    ));
+}
+
+/// `eprintln!` would panic on a closed pipe.
+pub(crate) fn to_stderr(text: impl Display) {
+    let _ = stderr().write_all(format!("{text}\n").as_bytes());
+}

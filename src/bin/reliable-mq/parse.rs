@@ -1,0 +1,53 @@
+//! The values of options.
+
+use std::time::{Duration, SystemTime};
+
+use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use humantime_serde::re::humantime;
+use reliable_mq::admin::Status;
+
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|_| "write a span such as 30s, 15m or 2d".into())
+}
+
+/// A time with no offset is in UTC, as every printed time is.
+pub(crate) fn time(text: &str) -> Result<SystemTime, String> {
+    if let Ok(time) = DateTime::parse_from_rfc3339(text) {
+        return Ok(time.into());
+    }
+    let text = text.trim_end_matches(" UTC").replace('T', " ");
+    NaiveDateTime::parse_from_str(&text, "%Y-%m-%d %H:%M:%S%.f")
+        .or_else(|_| NaiveDateTime::parse_from_str(&text, "%Y-%m-%d %H:%M"))
+        .or_else(|_| text.parse::<NaiveDate>().map(|day| day.and_time(NaiveTime::MIN)))
+        .map(|time| time.and_utc().into())
+        .map_err(|_| {
+            "write a time such as 2030-01-31, '2030-01-31 14:00' (UTC) or 2030-01-31T14:00:00+01:00"
+                .into()
+        })
+}
+
+/// A time, or a span that counts back from now.
+pub(crate) fn past(text: &str) -> Result<SystemTime, String> {
+    match duration(text.trim_end_matches(" ago")) {
+        Ok(span) => {
+            SystemTime::now().checked_sub(span).ok_or_else(|| "that is too long ago".into())
+        }
+        Err(_) => time(text).map_err(|advice| format!("{advice}, or a span such as 2h")),
+    }
+}
+
+pub(crate) fn header(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
+    pair.map(|(name, value)| (name.into(), value.into())).ok_or_else(|| "write NAME=VALUE".into())
+}
+
+pub(crate) fn status() -> impl TypedValueParser<Value = Status> {
+    PossibleValuesParser::new(Status::ALL.map(Status::as_str))
+        .try_map(|name| name.parse::<Status>())
+}
+
+/// A limit of at least one.
+pub(crate) fn limit() -> impl TypedValueParser<Value = usize> {
+    clap::builder::RangedU64ValueParser::<usize>::new().range(1..)
+}

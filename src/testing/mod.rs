@@ -1,0 +1,11 @@
+#![doc = include_str!("../../docs/testing.md")]
+
+mod database;
+mod made_up;
+mod run;
+mod sent;
+
+pub use database::{TestDatabase, queue};
+pub use made_up::{Handled, dead_letter, handle, message, message_in};
+pub use run::{Idle, NotIdle, advance, run_until_idle};
+pub use sent::{SentMessage, sent, sent_in};

@@ -1,0 +1,96 @@
+//! Waiting for a queue to finish, and bringing its future forward.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::store::testing::Census;
+use crate::{Error, Queue, limits};
+
+const POLL: Duration = Duration::from_millis(5);
+
+/// Where the messages of a queue's subscriptions stand once it is idle. Each group counts apart.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Idle {
+    /// Delayed, waiting for a retry or an ordering key, or paused.
+    pub pending: u64,
+    /// Done, since the database was made.
+    pub done: u64,
+    /// Dead letters.
+    pub dead: u64,
+    /// The last failure of each pending or dead message that has one, by id.
+    pub errors: Vec<String>,
+}
+
+/// Why [`run_until_idle`] failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum NotIdle {
+    /// The bound passed. The text names what was still due or running.
+    #[error("{0}")]
+    Busy(String),
+    /// The queue would be idle whatever was sent, so the test would prove nothing.
+    #[error("the queue has no subscription")]
+    NoSubscription,
+    /// The database could not be asked.
+    #[error(transparent)]
+    Database(#[from] sqlx::Error),
+}
+
+/// Waits until the queue's subscriptions have nothing due and nothing running, for at most `bound`.
+///
+/// That covers messages that handlers send, and dead-letter callbacks. It does not wait for a delay
+/// or a retry that is not due: [`advance`] brings those forward.
+pub async fn run_until_idle(queue: &Queue, bound: Duration) -> Result<Idle, NotIdle> {
+    let (subscriptions, began) = (&queue.subscriptions, Instant::now());
+    let instance = &subscriptions.instance;
+    let census = async || match subscriptions.groups() {
+        groups if groups.is_empty() => Err(NotIdle::NoSubscription),
+        groups => Ok(instance.store.census(&groups).await?),
+    };
+    loop {
+        let before = census().await?;
+        // A handler can go on, and send, after its own commit has marked its message done.
+        if before.busy.is_empty() && instance.tokens.is_empty() && census().await? == before {
+            let Census { pending, done, dead, errors, .. } = before;
+            return Ok(Idle { pending, done, dead, errors });
+        }
+        if began.elapsed() >= bound {
+            return Err(NotIdle::Busy(format!(
+                "the queue is not idle after {bound:?}: {}",
+                describe(&before)
+            )));
+        }
+        // Only then, because the claims that this starts hold tokens too.
+        if !before.busy.is_empty() {
+            subscriptions.wake();
+        }
+        sleep((began.elapsed() / 10).clamp(POLL, POLL * 10)).await;
+    }
+}
+
+fn describe(census: &Census) -> String {
+    let mut text = match census.busy.as_slice() {
+        [] => "a handler goes on after its commit".into(),
+        busy => busy.iter().take(5).map(String::as_str).collect::<Vec<_>>().join(", "),
+    };
+    if let Some(more @ 1..) = census.busy.len().checked_sub(5) {
+        text += &format!(", and {more} more");
+    }
+    if let Some(error) = census.errors.last() {
+        text += &format!(". A failure: {error}");
+    }
+    text
+}
+
+/// Brings every delay, retry and expiry in the database forward by `duration`, as if that time had passed.
+///
+/// Clocks do not change. A retry that is scheduled afterwards waits its full time, so each retry
+/// takes one `advance` and one [`run_until_idle`].
+pub async fn advance(queue: &Queue, duration: Duration) -> Result<(), Error> {
+    limits::check_duration("the time to advance by", duration, Duration::ZERO)?;
+    queue.subscriptions.instance.store.bring_forward(duration).await?;
+    queue.subscriptions.wake();
+    Ok(())
+}

@@ -1,0 +1,93 @@
+//! Changes, their guards and their audit.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn messages_are_changed_by_id() {
+    let f = Fixture::new().await;
+    f.handle(["ok", "no", "no"].map(message)).await;
+    f.run("resend 1").await.fails(4, "it is done");
+    f.run("close 9").await.fails(3, "no message 9");
+    assert_eq!(f.run("close 2 --dry-run").await.ok(), "Would close message 2.\n");
+    f.run("replay 1").await.fails(2, "group");
+    assert_eq!(f.statuses().await, [2, 3, 3]);
+
+    let ran = f.run("close 2 1 3").await.fails(4, "1 of 3 ids");
+    assert_eq!(ran.stdout, "Closed message 2.\nClosed message 3.\n");
+    assert_eq!(f.statuses().await, [2, 4, 4]);
+    assert_eq!(f.json("resend 2 --by on-call --reason fixed").await[0]["changed"], 1);
+    f.run("replay 1 --group g").await.ok();
+    assert_eq!(f.statuses().await, [0, 0, 4]);
+
+    let audit = f.json("audit").await;
+    assert_eq!(audit.len(), 4);
+    let host = format!("@{}", gethostname::gethostname().to_string_lossy());
+    assert!(audit[0]["who"].as_str().unwrap().ends_with(&host), "{audit:?}");
+    has(
+        &f.run(&format!("audit -n 1 --before {}", audit[0]["id"])).await.ok(),
+        &["on-call resend 1 id=2 fixed"],
+    );
+
+    // Its reader is gone before the first line, and each id must still have its turn.
+    let mut child = f.command("close 1 2").spawn().unwrap();
+    drop(child.stdout.take());
+    finish(child).await.ok();
+    assert_eq!(f.statuses().await, [4, 4, 4]);
+}
+
+#[tokio::test]
+async fn a_bulk_change_needs_a_scope_a_reason_and_a_yes() {
+    let f = Fixture::new().await;
+    f.handle(
+        (0..1100).map(|n| message(format!("timeout {n}"))).chain(["bad card", "ok"].map(message)),
+    )
+    .await;
+    let before = f.statuses().await;
+    f.run("resend --yes --reason x").await.fails(2, "--all");
+    f.run("resend --all --yes").await.fails(2, "--reason");
+    f.run("resend --yes --reason x --error=").await.fails(2, "--error");
+    let refused = f.feed("resend --all --reason x", "y\n").await.fails(4, "--yes");
+    has(&refused.stderr, &["resend 1,101 messages", f.db.name()]);
+    f.run("close -s done -y -r x").await.fails(4, "cannot close done");
+    has(&f.run("resend -t jobs --dry-run").await.ok(), &["Would resend 1,101 messages"]);
+    has(&f.run("resend -t typo -r x").await.ok(), &["No message matches"]);
+    assert_eq!(f.statuses().await, before);
+    assert!(f.json("audit").await.is_empty());
+
+    has(
+        &f.run("resend --error timeout --yes --reason it~is~back").await.ok(),
+        &["Resent 1,100 messages"],
+    );
+    assert_eq!(f.statuses().await, [vec![0; 1100], vec![3, 2]].concat());
+    assert_eq!(f.json("close --all -y -r x").await[0]["changed"], 1);
+    assert_eq!(f.json("replay -t jobs -g g -y -r x").await[0]["changed"], 1);
+    assert_eq!(f.statuses().await[1100..], [4, 0]);
+    has(&f.run("audit").await.ok(), &["resend 1,100", "it is back"]);
+}
+
+#[tokio::test]
+async fn groups_are_paused_resumed_and_removed() {
+    let f = Fixture::new().await;
+    f.handle([message("no")]).await;
+    let paused = async || {
+        let stats = &f.queue.admin().stats().await.unwrap()[0];
+        (stats.topic_paused, stats.paused)
+    };
+    f.run("pause jobs").await.fails(2, "--reason");
+    f.run("pause typo -r x").await.fails(3, "no topic");
+    f.run("pause jobs -g g -r x").await.ok();
+    assert_eq!(paused().await, (false, true));
+    f.run("pause jobs -r x").await.ok();
+    has(&f.run("stats").await.ok(), &["topic paused"]);
+    f.run("resume jobs -g g -r x").await.fails(4, "whole topic");
+    f.run("resume jobs -r x").await.fails(0, "still paused");
+    assert_eq!(paused().await, (false, true));
+    f.run("resume jobs -g g -r x").await.ok();
+    assert_eq!(paused().await, (false, false));
+
+    f.run("remove-group jobs -g g -r x --force").await.fails(4, "--yes");
+    f.run("remove-group jobs -g g -r x --yes").await.fails(4, "1 unfinished");
+    assert_eq!(f.statuses().await, [3]);
+    assert_eq!(f.json("remove-group jobs -g g -r x --yes --force").await[0]["closed"], 1);
+    assert!(f.json("stats").await.is_empty());
+}
