@@ -57,7 +57,7 @@ async fn a_bulk_change_asks_first_and_names_the_database() {
 async fn output_fits_a_terminal_and_cannot_steer_it() {
     let f = Fixture::new().await;
     f.handle([message(format!("\u{1b}[2J{}", "long ".repeat(100)))]).await;
-    for command in ["list", "errors", "doctor"] {
+    for command in ["stats", "list", "errors", "doctor"] {
         let (_, screen) = on_terminal(&f, command, "").await;
         has(&screen, &["jobs"]);
         let fits = screen.lines().all(|line| line.chars().count() <= WIDTH.into());

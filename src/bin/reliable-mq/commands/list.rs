@@ -5,7 +5,7 @@ use reliable_mq::admin::{Cursor, Entry, Page, Status};
 
 use super::Context;
 use crate::filter::FilterArgs;
-use crate::output::table::Column::{Cut, Number, Text};
+use crate::output::table::Column::{Cut, Number, Spare, Text};
 use crate::output::table::{Cell, Table, Tone, cell, optional};
 use crate::output::{Out, human, note};
 use crate::parse;
@@ -88,7 +88,7 @@ fn messages(entries: &[Entry]) -> Table {
         Text("GROUP"),
         Text("STATUS"),
         Text("WHEN"),
-        Number("RETRIES"),
+        Spare("RETRIES"),
         Cut("KEY"),
         Cut("PAYLOAD"),
         Cut("LAST ERROR"),

@@ -4,7 +4,7 @@ use reliable_mq::admin::GroupStats;
 
 use super::Context;
 use crate::output::human;
-use crate::output::table::Column::{Number, Text};
+use crate::output::table::Column::{Number, Spare, Text};
 use crate::output::table::{Table, Tone, cell, count, number, optional};
 use crate::problem::{Exit, Result};
 
@@ -41,8 +41,8 @@ fn table(all: &[GroupStats]) -> Table {
         Number("BLOCKED"),
         Number("DEAD"),
         Number("OLDEST"),
-        Number("DONE/H"),
-        Number("FAILED/H"),
+        Spare("DONE/H"),
+        Spare("FAILED/H"),
         Text("STATE"),
     ];
     let row = |stats: &GroupStats| {

@@ -11,6 +11,7 @@ use super::safe;
 
 /// Below this a column says nothing, so the line may as well run over.
 const NARROWEST: u16 = 12;
+const GAP: u16 = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Tone {
@@ -48,10 +49,32 @@ impl Tone {
 pub(crate) enum Column {
     Text(&'static str),
     Number(&'static str),
+    /// A number that is left out if the terminal has no room for it.
+    Spare(&'static str),
     /// Cut to fit the terminal.
     Cut(&'static str),
     /// Goes on over several lines to fit the terminal. No column beside it is cut.
     Wrapped(&'static str),
+}
+
+impl Column {
+    fn name(self) -> &'static str {
+        let (Self::Text(name)
+        | Self::Number(name)
+        | Self::Spare(name)
+        | Self::Cut(name)
+        | Self::Wrapped(name)) = self;
+        name
+    }
+
+    /// With the gap before it.
+    fn least_width(self, cells: &[Cell]) -> usize {
+        let widths = cells.iter().map(|cell| console::measure_text_width(&cell.text));
+        match self {
+            Self::Cut(_) | Self::Wrapped(_) => NARROWEST.into(),
+            _ => widths.fold(self.name().len(), usize::max) + usize::from(GAP),
+        }
+    }
 }
 
 pub(crate) struct Cell {
@@ -103,7 +126,7 @@ impl Table {
         Self { columns }
     }
 
-    pub(super) fn render(&self) -> String {
+    pub(super) fn render(mut self) -> String {
         let mut table = comfy_table::Table::new();
         table.load_style(presets::NOTHING);
         if !console::colors_enabled() {
@@ -111,13 +134,14 @@ impl Table {
         }
         if let Some((_, width)) = Term::stdout().size_checked() {
             table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+            let needed: usize =
+                self.columns.iter().map(|(column, cells)| column.least_width(cells)).sum();
+            if needed > usize::from(width) + usize::from(GAP) {
+                self.columns.retain(|(column, _)| !matches!(column, Column::Spare(_)));
+            }
         }
         table.set_truncation_indicator("…").set_header(self.columns.iter().map(|(column, _)| {
-            let (Column::Text(name)
-            | Column::Number(name)
-            | Column::Cut(name)
-            | Column::Wrapped(name)) = column;
-            comfy_table::Cell::new(name).add_attribute(comfy_table::Attribute::Bold)
+            comfy_table::Cell::new(column.name()).add_attribute(comfy_table::Attribute::Bold)
         }));
 
         let wraps = self.columns.iter().any(|(column, _)| matches!(column, Column::Wrapped(_)));
@@ -133,11 +157,11 @@ impl Table {
 
         for (index, (layout, (column, _))) in table.column_iter_mut().zip(&self.columns).enumerate()
         {
-            layout.set_padding((if index == 0 { 0 } else { 2 }, 0));
+            layout.set_padding((if index == 0 { 0 } else { GAP }, 0));
             let flexible = ColumnConstraint::LowerBoundary(Width::Fixed(NARROWEST));
             match column {
                 Column::Text(_) => layout.set_constraint(ColumnConstraint::ContentWidth),
-                Column::Number(_) => {
+                Column::Number(_) | Column::Spare(_) => {
                     layout.set_cell_alignment(CellAlignment::Right);
                     layout.set_constraint(ColumnConstraint::ContentWidth)
                 }
