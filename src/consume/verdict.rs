@@ -46,10 +46,11 @@ impl Verdict {
     /// Something else waits for this write: the next of its key, a slot, the next suspect or a quick retry.
     pub(super) fn is_urgent(&self) -> bool {
         let soon = matches!(&self.change, Change::Rewrite(rewrite) if rewrite.delay < Some(SOON));
-        let holds_slot = || self.hold.claim.subscription.plan().limits.concurrency.is_some();
+        let slots = || self.hold.claim.subscription.plan().limits.concurrency;
+        let scarce_slot = || slots().is_some_and(|slots| slots as usize <= MOST_UNSETTLED);
         // While more are about to run, their keys can pass on together.
         let last = || self.hold.claim.subscription.waiting.lock().is_empty();
-        soon || self.hold.is_suspect() || ((self.hold.ordered || holds_slot()) && last())
+        soon || self.hold.is_suspect() || ((self.hold.ordered || scarce_slot()) && last())
     }
 
     pub(super) fn current(&self, outages: u64) -> Change {
