@@ -61,3 +61,9 @@ find_server() {
     *) die "unknown server '$1'. Choose mysql-8.0, mysql-8.4, mysql-9 or mariadb." ;;
   esac
 }
+
+# The dashboard's tests drive a real browser. Without any font it would lay out no text to click on.
+need_browser() {
+  have "${CHROMEDRIVER:-chromedriver}" || apt_install chromium chromium-driver fonts-dejavu-core ||
+    die "no browser. Install Chromium and its driver (sudo apt-get install chromium chromium-driver), or set CHROMEDRIVER."
+}

@@ -105,7 +105,8 @@ fn frame(minutes: &[Minute], tips: Vec<String>, levels: [String; 3]) -> Chart {
 /// A round number that is at least `value`, and whose half is whole.
 fn round_up(value: f64) -> f64 {
     let scale = 10f64.powf(value.max(1.0).log10().floor());
-    let steps = [1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 10.0].map(|step| step * scale);
+    let steps = [10.0, 12.0, 16.0, 20.0, 24.0, 30.0, 40.0, 50.0, 60.0, 80.0, 100.0];
+    let steps = steps.map(|step| step * scale / 10.0);
     steps.into_iter().find(|top| *top >= value && top % 2.0 == 0.0).unwrap_or(value)
 }
 

@@ -18,9 +18,11 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
+use axum::routing::any;
 
 use crate::admin::Admin;
 pub use access::Access;
+use problem::Problem;
 
 /// A change is a filter and a reason, so this is ample.
 const BODY_BYTES: usize = 64 << 10;
@@ -55,7 +57,8 @@ impl Dashboard {
             .merge(pages::routes())
             .merge(api::routes())
             .merge(assets::routes())
-            .fallback(async || problem::Problem::not_found("there is no such page"))
+            // Not a fallback: axum panics when one is nested under a path that begins with a capture.
+            .route("/{*mq_rest}", any(async || Problem::not_found("there is no such page")))
             .layer(DefaultBodyLimit::max(BODY_BYTES))
             .layer(axum::middleware::from_fn_with_state(app.clone(), guard::guard))
             .with_state(app)

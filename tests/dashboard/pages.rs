@@ -1,0 +1,90 @@
+//! What pages show at the edges: nothing, too much, and odd data.
+
+use crate::site::*;
+use crate::support::*;
+
+#[tokio::test]
+async fn an_empty_queue_explains_each_page() {
+    let site = Site::new().await;
+    let pages = [
+        ("", "No topics yet"),
+        ("?topic=jobs", "No such topic or group"),
+        ("/messages", "No messages yet"),
+        ("/messages?topic=jobs&group=&since=2020-01-01T00:00", "No message matches"),
+        ("/messages/1", "There is no message 1"),
+        ("/search?q=1", "No message has this id or key"),
+        (&format!("/search?q={}", "語".repeat(300)), "No message has this id or key"),
+        ("/dead", "No dead letters"),
+        ("/keys", "No key is held up"),
+        ("/instances", "No instance is consuming"),
+        ("/audit", "No changes to show"),
+        ("/change/resend?status=dead", "Nothing to resend"),
+        ("/jobs/1", "the audit log shows"),
+    ];
+    for (path, text) in pages {
+        assert!(site.text(path).await.contains(text), "{path}");
+    }
+}
+
+#[tokio::test]
+async fn a_capped_count_is_shown_as_capped() {
+    let site = Site::new().await;
+    // The more topics have messages, the lower the cap.
+    site.db.plant(199, "topic, payload", "CONCAT('topic', n), n").await;
+    site.db.plant(1500, "topic, payload", "'jobs', n").await;
+    let page = site.text("?topic=jobs").await;
+    assert!(page.contains("<strong>1,000+</strong>") && page.contains(">1,000+</a>"));
+    assert!(site.text("?topic=topic7").await.contains("<strong>1</strong>"));
+}
+
+#[tokio::test]
+async fn any_payload_makes_a_small_page_and_an_exact_download() {
+    let site = Site::new().await;
+    let deep = "[".repeat(2 << 20) + &"]".repeat(2 << 20);
+    let binary: Vec<u8> = (0..=255).cycle().take(4 << 20).collect();
+    for (payload, label) in [
+        (deep.into_bytes(), "JSON, 4.0 MiB"),
+        (binary, "Binary, 4.0 MiB"),
+        (Vec::new(), "Text, 0 bytes"),
+    ] {
+        let (topic, raw) = (Topic::new("raw"), Raw(payload));
+        let mut tx = site.queue.begin().await.unwrap();
+        let id = site.queue.send(&mut tx, &topic, &raw).await.unwrap().id;
+        tx.commit().await.unwrap();
+
+        let page = site.text(&format!("/messages/{id}")).await;
+        assert!(page.contains(label) && page.len() < 1 << 20, "{label}");
+        assert_eq!(page.contains("The download has all of it"), !raw.is_empty());
+        let download = site.get(&format!("/messages/{id}/payload")).send().await.unwrap();
+        assert_eq!(download.headers()["content-type"], "application/octet-stream");
+        assert!(download.bytes().await.unwrap() == raw.0);
+    }
+    assert!(site.text("/messages").await.len() < 20_000);
+}
+
+#[tokio::test]
+async fn any_date_that_sql_can_store_is_shown() {
+    let site = Site::new().await;
+    site.db
+        .run(
+            "INSERT INTO mq_message (topic, payload, execute_at) VALUES
+            ('jobs', '1', '1000-01-01'), ('jobs', '2', '9999-12-31 23:59:59.999999')",
+        )
+        .await;
+    for path in ["", "/messages", "/messages/1", "/messages/2", "/api/messages", "/api/messages/1"]
+    {
+        assert_eq!(status(site.get(path)).await, 200, "{path}");
+    }
+    assert!(site.text("/messages/2").await.contains("9999-12-31 23:59:59 UTC"));
+}
+
+#[tokio::test]
+async fn a_database_fault_is_a_page_and_passes() {
+    let site = Site::new().await;
+    site.db.run("RENAME TABLE mq_audit TO elsewhere").await;
+    let response = site.get("/audit").send().await.unwrap();
+    assert_eq!(response.status(), 503);
+    assert!(response.text().await.unwrap().contains("The database call failed"));
+    site.db.run("RENAME TABLE elsewhere TO mq_audit").await;
+    assert_eq!(status(site.get("/audit")).await, 200);
+}
