@@ -33,7 +33,11 @@ async fn without_the_secret_everything_answers_401() {
             assert_eq!(status(request).await, 401, "{path}");
         }
         assert_ne!(status(site.get(path)).await, 401, "{path}");
-        assert_ne!(status(get().header("cookie", format!("a=é; {cookie}"))).await, 401, "{path}");
+        assert_ne!(
+            status(get().header("cookie", [b"other=\xff; ", cookie.as_bytes()].concat())).await,
+            401,
+            "{path}"
+        );
     }
     for query in ["?token=", "?token=wrong", "?token=%ff"] {
         assert_eq!(status(client().get(site.at(query))).await, 401);

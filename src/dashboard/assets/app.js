@@ -36,24 +36,33 @@ async function refresh() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!response.ok) return response.status === 401 ? "Signed out" : "Out of date";
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  let state = "Live";
   for (const region of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(region.id);
-    if (!fresh || fresh.isEqualNode(region) || inUse(region)) continue;
+    if (!fresh || fresh.isEqualNode(region)) continue;
+    if (inUse(region)) {
+      state = "On hold";
+      continue;
+    }
     const scrolled = region.querySelector(".scroll")?.scrollLeft ?? 0;
     region.replaceChildren(...fresh.childNodes);
     region.querySelector(".scroll")?.scrollTo(scrolled, 0);
   }
-  return "Live";
+  return state;
 }
 
 async function stayLive(pulse) {
   pulse.hidden = false;
+  let took = 0;
   for (;;) {
-    await new Promise((wake) => setTimeout(wake, REFRESH_MS));
+    // An open tab must not keep a slow database busy.
+    await new Promise((wake) => setTimeout(wake, REFRESH_MS + Math.min(2 * took, TIMEOUT_MS)));
     if (document.hidden) continue;
+    const began = performance.now();
     const state = await refresh().catch(() => "Offline");
+    took = performance.now() - began;
     if (pulse.textContent !== state) pulse.textContent = state;
-    pulse.classList.toggle("stale", state !== "Live");
+    pulse.dataset.state = state;
   }
 }
 
