@@ -14,6 +14,7 @@ use super::visit::Visit;
 use super::{App, Dashboard};
 use crate::admin::{
     AuditEntry, ErrorGroup, Filter, GroupStats, InstanceInfo, MessageInfo, Minute, Outcome, Page,
+    ScheduleInfo,
 };
 
 type Answer<T> = Result<Json<T>, Problem>;
@@ -27,6 +28,7 @@ pub(super) fn routes() -> Router<Arc<Dashboard>> {
         .route("/api/find", get(find))
         .route("/api/dead", get(dead))
         .route("/api/keys", get(keys))
+        .route("/api/schedules", get(schedules))
         .route("/api/instances", get(instances))
         .route("/api/audit", get(audit))
         .route("/api/change/{mq_action}", post(change))
@@ -105,6 +107,10 @@ pub(super) async fn keys(State(app): App, selection: Selection) -> Answer<Page> 
         ));
     }
     Ok(Json(app.admin.held_keys(selection.after, selection.limit).await?))
+}
+
+async fn schedules(State(app): App) -> Answer<Vec<ScheduleInfo>> {
+    Ok(Json(app.admin.schedules().await?))
 }
 
 async fn instances(State(app): App) -> Answer<Vec<InstanceInfo>> {

@@ -21,11 +21,12 @@ pub(super) struct Visit {
 }
 
 /// The path, label and icon of each entry in the menu.
-const MENU: [(&str, &str, &str); 6] = [
+const MENU: [(&str, &str, &str); 7] = [
     ("/", "Overview", "overview"),
     ("/messages", "Messages", "messages"),
     ("/dead", "Dead letters", "dead"),
     ("/keys", "Held keys", "key"),
+    ("/schedules", "Schedules", "clock"),
     ("/instances", "Instances", "instances"),
     ("/audit", "Audit log", "audit"),
 ];

@@ -69,6 +69,14 @@ pub struct GroupStats {
     pub failed_last_hour: u64,
 }
 
+impl GroupStats {
+    /// Each of its limits in words, such as `100 per 1s` and `5 at once`.
+    pub fn limits(&self) -> impl Iterator<Item = String> + use<> {
+        let slots = self.global_concurrency.map(|slots| format!("{slots} at once"));
+        self.rate_limit.map(|rate| rate.to_string()).into_iter().chain(slots)
+    }
+}
+
 /// So many messages in so long. It prints as `100 per 1s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]

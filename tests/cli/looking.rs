@@ -124,3 +124,26 @@ async fn tail_shows_new_messages_of_its_topic_and_consumes_none() {
     assert_eq!(finish(full).await.objects()[1]["payload"], long);
     assert_eq!(f.statuses().await, [0; 5]);
 }
+
+#[tokio::test]
+async fn priority_expiry_limits_and_schedules_are_shown() {
+    let fixture = Fixture::new().await;
+    fixture.feed("send jobs --delay 1h --priority high --expires-in 2h", "1").await.ok();
+    has(&fixture.run("show 1").await.ok(), &["Priority high", "Expires"]);
+    fixture.feed("send jobs --priority urgent", "1").await.fails(2, "high, normal or low");
+
+    let limited = fixture
+        .queue
+        .subscribe(&JOBS)
+        .rate_limit(100, Duration::from_secs(1))
+        .global_concurrency(5);
+    limited.handle(|_| async { Ok(()) }).await.unwrap();
+    has(&fixture.run("stats").await.ok(), &["100 per 1s, 5 at once"]);
+
+    let schedule = fixture.queue.schedule("nightly", &JOBS, &reliable_mq::Raw::default());
+    schedule.cron("30 2 * * *", "Europe/Berlin").await.unwrap();
+    has(&fixture.run("schedules").await.ok(), &["nightly jobs 30 2 * * * Europe/Berlin"]);
+    fixture.run("remove-schedule nightly --reason unused").await.ok();
+    fixture.run("remove-schedule nightly --reason unused").await.fails(3, "no schedule");
+    assert_eq!(fixture.json("audit").await[0]["action"], "remove schedule");
+}

@@ -5,10 +5,15 @@ use std::time::{Duration, SystemTime};
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use humantime_serde::re::humantime;
+use reliable_mq::Priority;
 use reliable_mq::admin::Status;
 
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|_| "write a span such as 30s, 15m or 2d".into())
+}
+
+pub(crate) fn priority(text: &str) -> Result<Priority, String> {
+    serde_json::from_value(text.into()).map_err(|_| "write high, normal or low".into())
 }
 
 /// A time with no offset is in UTC, as every printed time is.

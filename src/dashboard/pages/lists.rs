@@ -1,11 +1,13 @@
-//! Dead letters, held keys, instances and the audit log.
+//! Dead letters, held keys, schedules, instances and the audit log.
 
 use askama::Template;
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
 
 use super::{Answer, Visitor, render};
-use crate::admin::{AuditEntry, Count, Entry, ErrorGroup, Filter, InstanceInfo, Status};
+use crate::admin::{
+    AuditEntry, Count, Entry, ErrorGroup, Filter, InstanceInfo, ScheduleInfo, Status,
+};
 use crate::dashboard::App;
 use crate::dashboard::action::Action;
 use crate::dashboard::api::{self, AuditQuery};
@@ -56,6 +58,17 @@ impl Keys {
 pub(super) async fn keys(app: App, Extension(v): Visitor, selection: Selection) -> Answer {
     let Json(page) = api::keys(app, selection).await?;
     render(Keys { next: v.next_page(&Filter::new(), page.next), v, entries: page.entries })
+}
+
+#[derive(Template)]
+#[template(path = "schedules.html")]
+struct Schedules {
+    v: Visit,
+    schedules: Vec<ScheduleInfo>,
+}
+
+pub(super) async fn schedules(State(app): App, Extension(v): Visitor) -> Answer {
+    render(Schedules { v, schedules: app.admin.schedules().await? })
 }
 
 #[derive(Template)]

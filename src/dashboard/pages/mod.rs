@@ -29,6 +29,7 @@ pub(super) fn routes() -> Router<Arc<Dashboard>> {
         .route("/messages/{mq_id}/payload", get(message::download))
         .route("/dead", get(lists::dead))
         .route("/keys", get(lists::keys))
+        .route("/schedules", get(lists::schedules))
         .route("/instances", get(lists::instances))
         .route("/audit", get(lists::audit))
         .route("/change/{mq_action}", get(change::confirm).post(change::submit))

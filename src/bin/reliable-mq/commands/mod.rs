@@ -12,6 +12,7 @@ mod instances;
 mod list;
 mod metrics;
 mod migrate;
+mod schedules;
 mod send;
 mod show;
 mod stats;
@@ -45,6 +46,8 @@ pub(crate) enum Command {
     History(history::Args),
     /// List the processes that consume
     Instances,
+    /// List the schedules, with their last and next ticks
+    Schedules,
     /// List who changed what, and why
     Audit(audit::Args),
     /// Send JSON Lines, all in one transaction
@@ -68,6 +71,8 @@ pub(crate) enum Command {
     Resume(control::PauseArgs),
     /// Remove a group for good
     RemoveGroup(control::RemoveArgs),
+    /// Stop a schedule
+    RemoveSchedule(schedules::RemoveArgs),
     /// Create the queue's tables, or print their SQL
     Migrate(migrate::Args),
     /// Check the server, the account, the schema, topics and groups
@@ -91,6 +96,8 @@ impl Command {
             Self::Tail(args) => tail::run(context, args).await,
             Self::History(args) => history::run(context, args).await,
             Self::Instances => instances::run(context).await,
+            Self::Schedules => schedules::list(context).await,
+            Self::RemoveSchedule(args) => schedules::remove(context, args).await,
             Self::Audit(args) => audit::run(context, args).await,
             Self::Send(args) => send::run(context, args).await,
             Self::Resend(args) => change::run(context, Action::Resend, args).await,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use indicatif::ProgressBar;
-use reliable_mq::{Config, Error, Outgoing, Queue, Raw, Topic, Tx};
+use reliable_mq::{Config, Error, Outgoing, Priority, Queue, Raw, Topic, Tx};
 use serde::Serialize;
 use tokio::sync::mpsc;
 
@@ -40,6 +40,12 @@ struct Options {
     /// Make them due at this time: '2030-01-31 14:00' (UTC) or RFC 3339
     #[arg(long, value_name = "TIME", value_parser = parse::time, conflicts_with = "ordering_key")]
     at: Option<SystemTime>,
+    /// Among due messages, the higher goes first
+    #[arg(long, value_name = "high|normal|low", value_parser = parse::priority, conflicts_with = "ordering_key")]
+    priority: Option<Priority>,
+    /// Close those that have not started after this span
+    #[arg(long, value_name = "SPAN", value_parser = parse::duration)]
+    expires_in: Option<Duration>,
     /// Set a header. It can be repeated
     #[arg(short = 'H', long, value_name = "NAME=VALUE", value_parser = parse::header)]
     header: Vec<(String, String)>,
@@ -203,7 +209,11 @@ impl Options {
     }
 
     fn message(&self, json: &str) -> std::result::Result<Outgoing<Raw>, String> {
-        let mut message = Outgoing::new(&Raw::from(json));
+        let mut message =
+            Outgoing::new(&Raw::from(json)).priority(self.priority.unwrap_or_default());
+        if let Some(lifetime) = self.expires_in {
+            message = message.expires_in(lifetime);
+        }
         if let Some(delay) = self.delay {
             message = message.delay(delay);
         }

@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, stdout};
 
 use console::style;
+use reliable_mq::Priority;
 use reliable_mq::admin::{GroupState, MessageInfo, Status};
 
 use super::Context;
@@ -95,6 +96,10 @@ fn group(state: &GroupState) -> Vec<String> {
         _ => field("Since", &human::time_and_age(state.updated_at)),
     });
     lines.extend(state.host.iter().map(|host| field("Host", host)));
+    if state.priority != Priority::Normal {
+        lines.push(field("Priority", &state.priority.to_string()));
+    }
+    lines.extend(state.expires_at.map(|at| field("Expires", &human::time_and_age(at))));
     if state.retry_count > 0 {
         lines.push(field("Retries", &state.retry_count.to_string()));
     }

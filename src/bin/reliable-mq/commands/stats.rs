@@ -53,6 +53,7 @@ fn table(all: &[GroupStats]) -> Table {
             GroupStats { instances: 0, .. } => ("no instance".into(), Tone::Bad),
             _ => (human::counted(stats.instances, "instance"), Tone::Good),
         };
+        let state = [state].into_iter().chain(stats.limits()).collect::<Vec<_>>().join(", ");
         [
             cell(&stats.topic),
             optional(stats.group.as_ref()),
