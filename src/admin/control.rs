@@ -70,7 +70,7 @@ impl Admin {
                 stats.ready + stats.delayed + stats.running + stats.blocked + stats.dead;
             if stats.instances > 0 || unfinished.value > 0 {
                 return Err(Error::Refused(format!(
-                    "group {group:?} has {} live instances and {unfinished} unfinished messages: \
+                    "group {group:?} is in use (live instances: {}, unfinished messages: {unfinished}): \
                     stop and finish them, or force the removal",
                     stats.instances
                 )));

@@ -68,12 +68,12 @@ async fn examine(admin: &Admin) -> Result<Vec<Finding>, Error> {
         for stats in admin.stats().await? {
             let (topic, waiting) = (&stats.topic, stats.ready + stats.delayed + stats.blocked);
             match &stats.group {
-                None => topics.push(format!("nobody consumes {topic:?}, which has {waiting} messages: check its name")),
+                None => topics.push(format!("nobody consumes {topic:?}, with {waiting} waiting: check its name")),
                 Some(group) if stats.instances == 0 => groups.push(format!(
-                    "nobody runs group {group:?} of {topic:?}, which has {waiting} messages: start it or remove it"
+                    "nobody runs group {group:?} of {topic:?}, with {waiting} waiting: start it or remove it"
                 )),
                 Some(group) if stats.paused || stats.topic_paused => {
-                    groups.push(format!("group {group:?} of {topic:?} is paused, with {waiting} messages"));
+                    groups.push(format!("group {group:?} of {topic:?} is paused, with {waiting} waiting"));
                 }
                 Some(_) => {}
             }

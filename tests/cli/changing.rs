@@ -86,7 +86,7 @@ async fn groups_are_paused_resumed_and_removed() {
     assert_eq!(paused().await, (false, false));
 
     f.run("remove-group jobs -g g -r x --force").await.fails(4, "--yes");
-    f.run("remove-group jobs -g g -r x --yes").await.fails(4, "1 unfinished");
+    f.run("remove-group jobs -g g -r x --yes").await.fails(4, "unfinished messages: 1");
     assert_eq!(f.statuses().await, [3]);
     assert_eq!(f.json("remove-group jobs -g g -r x --yes --force").await[0]["closed"], 1);
     assert!(f.json("stats").await.is_empty());

@@ -16,6 +16,7 @@ async fn an_empty_queue_explains_each_page() {
         (&format!("/search?q={}", "語".repeat(300)), "No message has this id or key"),
         ("/dead", "No dead letters"),
         ("/keys", "No key is held up"),
+        ("/schedules", "No schedules"),
         ("/instances", "No instance is consuming"),
         ("/audit", "No changes to show"),
         ("/change/resend?status=dead", "Nothing to resend"),
@@ -87,4 +88,26 @@ async fn a_database_fault_is_a_page_and_passes() {
     assert!(response.text().await.unwrap().contains("The database call failed"));
     site.db.run("RENAME TABLE elsewhere TO mq_audit").await;
     assert_eq!(status(site.get("/audit")).await, 200);
+}
+
+#[tokio::test]
+async fn priority_expiry_limits_and_schedules_are_shown() {
+    let site = Site::new().await;
+    send_all(
+        &site.queue,
+        [Outgoing::new(&1).delay(HOUR).priority(Priority::High).expires_in(HOUR * 2)],
+    )
+    .await;
+    record(site.queue.subscribe(&JOBS).rate_limit(100, ms(1000)).global_concurrency(5)).await;
+    site.queue.schedule("<b>nightly", &JOBS, &0).cron("30 2 * * *", "Europe/Berlin").await.unwrap();
+
+    for (path, texts) in [
+        ("/messages/1", ["<dt>Priority</dt><dd>high", "<dt>Expires</dt>"]),
+        ("", ["100 per 1s", "5 at once"]),
+        ("/schedules", ["b&#62;nightly", "30 2 * * *"]),
+    ] {
+        let page = site.text(path).await;
+        assert!(texts.iter().all(|text| page.contains(text)), "{path}: {page}");
+    }
+    assert_eq!(site.json("/api/schedules").await[0]["zone"], "Europe/Berlin");
 }

@@ -45,10 +45,10 @@ async fn a_group_is_removed_only_when_it_is_idle_and_empty() {
     let remove = async || admin.remove_group("jobs", "old", false, &by()).await;
     queue.declare(&JOBS, ["old", "kept"]).await.unwrap();
     send(&queue, 0).await;
-    assert!(matches!(remove().await, Err(Error::Refused(text)) if text.contains("1 unfinished")));
+    assert!(matches!(remove().await, Err(Error::Refused(text)) if text.contains("messages: 1")));
     record(queue.subscribe(&JOBS).group("old")).await;
     db.wait_status(DONE, 1).await;
-    assert!(matches!(remove().await, Err(Error::Refused(text)) if text.contains("1 live")));
+    assert!(matches!(remove().await, Err(Error::Refused(text)) if text.contains("instances: 1")));
     queue.unsubscribe(&JOBS, "old").await;
     wait_for(true, async || remove().await.is_ok()).await;
 

@@ -86,7 +86,7 @@ async fn after_init_sql_four_privileges_run_everything() {
         MySqlPool::connect_with(db.options().username(user).password(&password)).await.unwrap();
     let work = async {
         migrate(&pool).await.unwrap();
-        let queue = db.queue_on(pool, |config| config.purge_interval = ms(50)).await;
+        let queue = db.queue_on(pool.clone(), |config| config.purge_interval = ms(50)).await;
         queue.declare(&JOBS, ["a", "b"]).await.unwrap();
         for group in ["a", "b"] {
             let subscription = queue.subscribe(&JOBS).group(group).retention(Duration::ZERO);
@@ -106,6 +106,22 @@ async fn after_init_sql_four_privileges_run_everything() {
         .await;
         db.wait_count("TRUE", 0).await;
         wait_for(0, async || db.number("SELECT COUNT(*) FROM mq_dedup").await).await;
+
+        let lacking = async || {
+            let mut findings = admin::doctor(&pool).await.unwrap();
+            findings.retain(|finding| {
+                finding.check == "privileges" && finding.level != admin::Level::Ok
+            });
+            findings.pop().map(|finding| finding.text)
+        };
+        assert_eq!(lacking().await, None);
+        db.run(format!("REVOKE DELETE ON {user}.* FROM {accounts}")).await;
+        assert!(
+            lacking()
+                .await
+                .unwrap()
+                .starts_with("the account lacks DELETE on mq_message, DELETE on")
+        );
     };
     let result = futures_util::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(work)).await;
     db.run(format!("DROP USER {accounts}")).await;
