@@ -148,6 +148,51 @@ CREATE TABLE IF NOT EXISTS mq_instance (
     expires_at DATETIME(6)     NOT NULL
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
+-- The RabbitMQ bridge. The name under which this database's messages are known to others.
+CREATE TABLE IF NOT EXISTS mq_origin (
+    id   TINYINT UNSIGNED NOT NULL PRIMARY KEY,
+    name VARCHAR(100)     NOT NULL
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- The RabbitMQ bridge. What became of each message that was forwarded with receipts.
+CREATE TABLE IF NOT EXISTS mq_journey (
+    message_id   BIGINT UNSIGNED  NOT NULL,
+    group_id     INT UNSIGNED     NOT NULL,
+    state        TINYINT UNSIGNED NOT NULL DEFAULT 0 COMMENT '0 waiting, 1 sent, 2 consumed, 3 dead, 4 closed',
+    token        BIGINT UNSIGNED  NOT NULL COMMENT 'a receipt must quote it',
+    resend       INT UNSIGNED     NOT NULL DEFAULT 0 COMMENT 'manual resends',
+    republished  INT UNSIGNED     NOT NULL DEFAULT 0 COMMENT 'publishes for want of a receipt, since the last resend',
+    overdue_at   DATETIME(6)      NULL,
+    confirmed_at DATETIME(6)      NULL,
+    consumed_at  DATETIME(6)      NULL,
+    reason       TEXT             NULL,
+    announce_on  VARBINARY(128)   NULL COMMENT 'the topic that is told of the outcome',
+    PRIMARY KEY (message_id, group_id),
+    KEY by_state (group_id, state, overdue_at)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- The RabbitMQ bridge. Received messages whose sender has yet to be told that they are done.
+CREATE TABLE IF NOT EXISTS mq_receipt (
+    message_id BIGINT UNSIGNED  NOT NULL,
+    group_id   INT UNSIGNED     NOT NULL,
+    receipt_id VARBINARY(255)   NOT NULL,
+    reply_to   VARBINARY(255)   NOT NULL COMMENT 'the broker queue that takes the receipt',
+    topic      VARBINARY(128)   NOT NULL COMMENT 'the topic that carries it there',
+    resend     INT UNSIGNED     NOT NULL COMMENT 'the highest resend number that has arrived',
+    revived    INT UNSIGNED     NOT NULL COMMENT 'the highest that has had its effect',
+    told_dead  TINYINT UNSIGNED NOT NULL DEFAULT 0,
+    PRIMARY KEY (message_id, group_id, receipt_id),
+    KEY by_told (told_dead)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- The RabbitMQ bridge. What a broker's dead letter needs to be resent, beyond its row of mq_message.
+CREATE TABLE IF NOT EXISTS mq_parcel (
+    message_id BIGINT UNSIGNED NOT NULL,
+    part       INT UNSIGNED    NOT NULL COMMENT '0 the AMQP properties, then a body too large for a payload',
+    bytes      MEDIUMBLOB      NOT NULL,
+    PRIMARY KEY (message_id, part)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
 CREATE TABLE IF NOT EXISTS mq_schema (
     version    INT UNSIGNED NOT NULL PRIMARY KEY,
     applied_at DATETIME(6)  NOT NULL DEFAULT (UTC_TIMESTAMP(6))

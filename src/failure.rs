@@ -26,7 +26,7 @@ pub struct Failure {
 pub(crate) enum Kind {
     Retry,
     Permanent,
-    Postpone(Duration),
+    Postpone { delay: Duration, recorded: bool },
 }
 
 impl Failure {
@@ -37,7 +37,15 @@ impl Failure {
 
     /// Runs the message again after `delay`, using up no retry.
     pub fn postpone(delay: Duration) -> Self {
-        Self { kind: Kind::Postpone(delay), reason: format!("postponed for {delay:?}") }
+        let kind = Kind::Postpone { delay, recorded: false };
+        Self { kind, reason: format!("postponed for {delay:?}") }
+    }
+
+    /// A postponement whose reason the message keeps, so that an operator sees why it waits.
+    #[cfg(feature = "rabbitmq")]
+    pub(crate) fn held_up(delay: Duration, reason: String) -> Self {
+        let kind = Kind::Postpone { delay, recorded: true };
+        Self { kind, ..Self::from(format!("{reason} (not counted)")) }
     }
 
     pub(crate) fn from_panic(panic: &(dyn Any + Send)) -> Self {

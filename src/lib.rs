@@ -17,6 +17,8 @@ mod payload;
 mod priority;
 mod pulse;
 mod queue;
+#[cfg(feature = "rabbitmq")]
+pub mod rabbitmq;
 mod records;
 mod retry;
 mod send;

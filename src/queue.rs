@@ -185,6 +185,12 @@ impl Queue {
         self.upkeep.wait().await;
     }
 
+    /// Is cancelled when the shutdown begins. Cancelling it leaves the queue alone.
+    #[cfg(feature = "rabbitmq")]
+    pub(crate) fn stopping(&self) -> CancellationToken {
+        self.shutdown.child_token()
+    }
+
     fn instance(&self) -> &Instance {
         &self.subscriptions.instance
     }

@@ -2,6 +2,7 @@
 # Runs a command beside a database server. Source it from the root of the repository.
 
 source scripts/lib/install.sh
+source scripts/lib/broker.sh
 
 server_name='' server_dir='' server_pid='' command_pid=''
 
@@ -106,6 +107,7 @@ clean_up() {
   # The command goes first, since it may need the server to drop its databases.
   [[ -z $command_pid ]] || { kill -TERM -- "-$command_pid" && wait "$command_pid"; } 2>/dev/null
   [[ -z $server_pid ]] || { kill -KILL "$server_pid" && wait "$server_pid"; } 2>/dev/null
+  stop_broker
   [[ -z $server_dir ]] || rm -rf "$server_dir"
 }
 

@@ -33,7 +33,11 @@ impl Plan {
     pub(super) fn after_failure(&self, counts: Counts, failure: Failure) -> Change {
         let reason = Some(failure.reason);
         match failure.kind {
-            Kind::Postpone(delay) => again(counts.retries, delay.min(crate::limits::LONGEST), None),
+            Kind::Postpone { delay, recorded } => again(
+                counts.retries,
+                delay.min(crate::limits::LONGEST),
+                reason.filter(|_| recorded),
+            ),
             Kind::Retry if counts.retries < self.max_retries => {
                 let retries = counts.retries + 1;
                 again(retries, self.retry.delay(retries), reason)

@@ -142,7 +142,7 @@ fn judge(
 pub(super) fn log(subscription: &Subscription, hold: &Hold, failure: &Failure, what: &str) {
     let (topic, group, id) = (&*subscription.feed.topic, &*subscription.name, hold.fence.row.id);
     let reason = &failure.reason;
-    let postponed = matches!(failure.kind, crate::failure::Kind::Postpone(_));
+    let postponed = matches!(failure.kind, crate::failure::Kind::Postpone { .. });
     match (!postponed).then(|| subscription.failure_log.admit()).flatten() {
         Some(repeats) => tracing::warn!(topic, group, id, ?reason, repeats, "{what}"),
         None => tracing::debug!(topic, group, id, ?reason, "{what}"),

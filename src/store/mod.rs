@@ -15,10 +15,13 @@ mod groups;
 mod handover;
 mod insert;
 mod instances;
+#[cfg(feature = "rabbitmq")]
+mod journey;
 mod lane;
 mod lease;
 mod line_up;
 mod order;
+mod pins;
 mod purge;
 mod route;
 mod rows;
@@ -48,6 +51,8 @@ pub(crate) use flow::Limits;
 pub(crate) use groups::GroupId;
 pub(crate) use insert::{Draft, Due, Guard};
 pub(crate) use instances::{Stray, Tally};
+#[cfg(feature = "rabbitmq")]
+pub(crate) use journey::{Arrival, Debt, Departure, Owed, Party, State, Trip};
 pub(crate) use lane::{Kind, Lane, Position};
 pub(crate) use lease::{Lease, Settles};
 pub(crate) use route::Routed;

@@ -6,7 +6,7 @@ use sqlx::MySqlConnection;
 
 use super::lane::ONE_ROW;
 use super::sql::{Hex, NOW_MICROS, execute, fetch, get, list, literal, text, with_json};
-use super::{GroupId, Kind, Lane, Position, RowId, Store, Window};
+use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, pins};
 use crate::limits::fitting;
 use crate::time::Micros;
 
@@ -100,6 +100,8 @@ async fn purge(
         .map(|last| Position { at: last.at, id: last.id.id.saturating_add(1) });
 
     let keys = lock_keys(conn, &lane.topic, &mut rows).await?;
+    let pinned = pins::release(conn, lane, rows.iter().map(|row| row.id.id).collect()).await?;
+    rows.retain(|row| !pinned.contains(&row.id.id));
     if !rows.is_empty() {
         // This form looks up each row by its key on both servers. `id IN` can wait for a sender.
         let sql = "DELETE m FROM JSON_TABLE(?, '$[*]' COLUMNS (

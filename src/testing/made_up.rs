@@ -85,7 +85,7 @@ impl From<Result<(), Failure>> for Handled {
             Ok(()) => Self::Done,
             Err(Failure { kind: Kind::Retry, reason }) => Self::Retry(reason),
             Err(Failure { kind: Kind::Permanent, reason }) => Self::Dead(reason),
-            Err(Failure { kind: Kind::Postpone(delay), .. }) => Self::Postponed(delay),
+            Err(Failure { kind: Kind::Postpone { delay, .. }, .. }) => Self::Postponed(delay),
         }
     }
 }

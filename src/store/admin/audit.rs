@@ -23,7 +23,7 @@ impl Audit {
     }
 
     /// Writes the entry or adds to its count, and commits the open transaction. Returns its id.
-    pub(super) async fn commit(
+    pub(in crate::store) async fn commit(
         &self,
         conn: &mut MySqlConnection,
         messages: usize,

@@ -42,15 +42,19 @@ impl Action {
     fn assignments(self, audit: &Audit) -> String {
         match self {
             Self::Close => close(&format!("closed by {}: {}", audit.by.who, audit.by.why)),
-            // An ordered message that gave up its key joins the line again, by its lane.
-            Self::Resend | Self::Replay => format!(
-                "status = 0, stage = IF(group_id = 0, {new}, {ready}), retry_count = 0, crash_count = 0,
-                callbacks_left = 0, token = 0, expires_at = NULL, execute_at = {NOW}, updated_at = {NOW}",
-                new = Kind::New,
-                ready = Kind::Ready,
-            ),
+            Self::Resend | Self::Replay => again(),
         }
     }
+}
+
+/// An ordered message that gave up its key joins the line again, by its lane.
+pub(in crate::store) fn again() -> String {
+    format!(
+        "status = 0, stage = IF(group_id = 0, {new}, {ready}), retry_count = 0, crash_count = 0,
+        callbacks_left = 0, token = 0, expires_at = NULL, execute_at = {NOW}, updated_at = {NOW}",
+        new = Kind::New,
+        ready = Kind::Ready,
+    )
 }
 
 /// What one batch did.

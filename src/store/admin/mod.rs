@@ -12,6 +12,8 @@ mod walk;
 pub(crate) use audit::Audit;
 pub(crate) use catalog::Catalog;
 pub(crate) use change::Action;
+#[cfg(feature = "rabbitmq")]
+pub(super) use change::again;
 pub(crate) use stats::LaneStats;
 pub(crate) use walk::Walk;
 

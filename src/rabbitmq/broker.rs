@@ -1,0 +1,60 @@
+//! Opening and closing connections to the broker.
+
+use std::time::Duration;
+
+use lapin::uri::AMQPUri;
+use lapin::{Connection, ConnectionProperties};
+use tokio::time::timeout;
+
+use super::Topology;
+use crate::Error;
+
+/// lapin waits for ever, and a blocked or vanished broker sends nothing.
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+/// The broker's own 60 s would leave a vanished host unnoticed for two minutes.
+const HEARTBEAT_SECONDS: u16 = 15;
+
+/// Not `Debug`, because the address holds a password.
+pub(super) struct Broker {
+    uri: AMQPUri,
+    pub(super) topology: Topology,
+}
+
+impl Broker {
+    pub(super) fn new(url: &str, topology: Topology) -> Result<Self, Error> {
+        topology.check()?;
+        // The parser's error may quote the password.
+        let mut uri: AMQPUri = url.parse().map_err(|_| {
+            Error::InvalidInput(
+                "the broker's URL must be like amqp://user:password@host:5672/%2f".into(),
+            )
+        })?;
+        uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+        Ok(Self { uri, topology })
+    }
+
+    /// Connects and declares the topology. `name` is what the broker's tools show.
+    pub(super) async fn connect(&self, name: &str) -> Result<Connection, String> {
+        let properties = ConnectionProperties::default().with_connection_name(name.into());
+        let connect = Connection::connect_uri(self.uri.clone(), properties);
+        let connection = ask("cannot connect to the broker", connect).await?;
+        let declare = async { self.topology.declare(&connection.create_channel().await?).await };
+        ask("cannot declare the topology", declare).await?;
+        Ok(connection)
+    }
+}
+
+/// Gives a call a deadline. Its error begins with `failure`.
+pub(super) async fn ask<T>(
+    failure: &str,
+    call: impl Future<Output = lapin::Result<T>>,
+) -> Result<T, String> {
+    match timeout(PATIENCE, call).await {
+        Ok(result) => result.map_err(|error| format!("{failure}: {error}")),
+        Err(_) => Err(format!("{failure}: no answer in {PATIENCE:?}")),
+    }
+}
+
+pub(super) async fn close(connection: &Connection) {
+    let _ = timeout(Duration::from_secs(2), connection.close(200, "shut down".into())).await;
+}

@@ -1,0 +1,229 @@
+//! The broker's dead letters, kept as ours.
+//!
+//! They are born dead, so their subscription runs only for one that an operator has resent. None is
+//! deduplicated: a message that dies again after a resend must show again.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use lapin::BasicProperties;
+use lapin::message::Delivery;
+use lapin::protocol::basic::parse_properties;
+use lapin::types::{AMQPValue, FieldTable};
+
+use super::bridge::Shared;
+use super::confirm::{Publication, encode};
+use super::forward;
+use super::inbound::{self, EXCHANGE, ROUTING_KEY, field, text};
+use super::listen::{Listener, Sink};
+use super::outbound::{self, ORIGIN, short};
+use super::publisher::postpone;
+use crate::store::Party;
+use crate::{Error, Failure, Message, Raw, Topic, Tx};
+
+/// Where it was found.
+const QUEUE: &str = "amqp-queue";
+/// The queue that a resend goes to. Without it, a resend takes the route of the first publish.
+const DIED_IN: &str = "amqp-died-in";
+const BODY_BYTES: &str = "amqp-body-bytes";
+/// How much of a body that is too large shows as the payload.
+const PREVIEW_BYTES: usize = 1024;
+/// Small, because these bodies may be the largest that the broker takes.
+const PREFETCH: u16 = 20;
+
+pub(super) fn party(shared: &Shared) -> Party {
+    Party { topic: format!("{}.dead_letters", shared.name), group: shared.name.clone() }
+}
+
+pub(super) async fn collect(shared: &Arc<Shared>, queue: String) -> Result<(), Error> {
+    let sink = Collector { shared: shared.clone(), queue: queue.clone() };
+    let shared = shared.clone();
+    Listener { shared, queue, prefetch: PREFETCH, rejects: false, sink }.start().await.map(drop)
+}
+
+/// How a delivery came to be a dead letter.
+struct Death {
+    reason: String,
+    queue: Option<String>,
+    exchange: String,
+    routing_key: String,
+}
+
+impl Death {
+    fn here(delivery: &Delivery, reason: String, queue: Option<String>) -> Self {
+        let (exchange, routing_key) =
+            (delivery.exchange.to_string(), delivery.routing_key.to_string());
+        Self { reason, queue, exchange, routing_key }
+    }
+
+    /// An alternate exchange leaves no record, and keeps the first publish's exchange and key.
+    fn of(delivery: &Delivery) -> Self {
+        Self::recorded(delivery).unwrap_or_else(|| {
+            let (exchange, key) = (delivery.exchange.as_str(), delivery.routing_key.as_str());
+            Self::here(
+                delivery,
+                format!("exchange {exchange:?} had no route for key {key:?}"),
+                None,
+            )
+        })
+    }
+
+    fn recorded(delivery: &Delivery) -> Option<Self> {
+        let first = |value: &AMQPValue| value.as_array()?.as_slice().first().cloned();
+        let latest = first(field(delivery.properties.headers().as_ref()?, "x-death")?)?;
+        let latest = latest.as_field_table()?;
+        let named = |name| Some(text(field(latest, name)?).into_owned());
+        let queue = named("queue")?;
+        Some(Self {
+            reason: format!("queue {queue:?} dead-lettered it: {}", named("reason")?),
+            queue: Some(queue),
+            exchange: named("exchange")?,
+            routing_key: text(&first(field(latest, "routing-keys")?)?).into_owned(),
+        })
+    }
+}
+
+struct Collector {
+    shared: Arc<Shared>,
+    queue: String,
+}
+
+#[async_trait]
+impl Sink for Collector {
+    async fn store(&self, deliveries: &[Delivery]) -> Result<Vec<Option<String>>, Error> {
+        let mut tx = self.shared.queue.begin().await?;
+        for delivery in deliveries {
+            keep(&self.shared, &mut tx, &self.queue, delivery, Death::of(delivery)).await?;
+        }
+        tx.commit().await.map(|()| vec![None; deliveries.len()])
+    }
+}
+
+/// Keeps a delivery that its own listener cannot store.
+pub(super) async fn keep_refused(
+    shared: &Shared,
+    queue: &str,
+    delivery: &Delivery,
+    reason: &str,
+) -> Result<(), Error> {
+    let death =
+        Death::here(delivery, format!("it cannot be stored: {reason}"), Some(queue.to_owned()));
+    let mut tx = shared.queue.begin().await?;
+    keep(shared, &mut tx, queue, delivery, death).await?;
+    tx.commit().await
+}
+
+/// Takes any delivery. What does not fit in a message is still whole in its parcel.
+async fn keep(
+    shared: &Shared,
+    tx: &mut Tx,
+    queue: &str,
+    delivery: &Delivery,
+    death: Death,
+) -> Result<(), Error> {
+    let (party, body) = (party(shared), &delivery.data[..]);
+    let topic = Topic::parse(&party.topic)?;
+    // A record of a death can be forged, so its names are of any length.
+    let clip = |text: &str| text[..text.floor_char_boundary(255)].to_owned();
+    let mut envelope = inbound::envelope(delivery);
+    envelope.extend([
+        (QUEUE.to_owned(), queue.to_owned()),
+        (EXCHANGE.to_owned(), clip(&death.exchange)),
+        (ROUTING_KEY.to_owned(), clip(&death.routing_key)),
+        (BODY_BYTES.to_owned(), body.len().to_string()),
+    ]);
+    envelope.extend(death.queue.as_deref().map(|queue| (DIED_IN.to_owned(), clip(queue))));
+    let properties =
+        for_resend(delivery, &inbound::origin(delivery, &death.exchange, &death.routing_key));
+    let properties = encode(&properties).unwrap_or_default();
+    let reason = Failure::from(death.reason).reason;
+
+    let mut refusal = String::new();
+    let preview = &body[..body.len().min(PREVIEW_BYTES)];
+    for (payload, with_headers) in
+        [(body, true), (body, false), (preview, true), (preview, false), (&[], false)]
+    {
+        let headers =
+            inbound::headers(delivery).filter(|(name, _)| with_headers && name != DIED_IN);
+        let message = inbound::outgoing(payload, headers.chain(envelope.clone()));
+        // Through the loan, so that the commit offers it to no handler.
+        match shared.queue.send_all(tx.as_sqlx(), &topic, [message]).await {
+            Err(Error::InvalidInput(reason)) => refusal = reason,
+            sent => {
+                let id = sent?.pop().ok_or(sqlx::Error::RowNotFound)?.id;
+                let overflow = if payload.len() < body.len() { body } else { &[] };
+                return Ok(shared
+                    .store
+                    .bury(tx, &party, id, &reason, &properties, overflow)
+                    .await?);
+            }
+        }
+    }
+    Err(Error::InvalidInput(refusal))
+}
+
+/// Leaves out the expiration, and the user id, which the broker takes only from that user.
+fn for_resend(delivery: &Delivery, origin: &str) -> BasicProperties {
+    let (old, mut new, mut headers) =
+        (&delivery.properties, outbound::persistent(), FieldTable::default());
+    for (name, value) in old.headers().iter().flat_map(FieldTable::inner) {
+        if !inbound::is_history(name.as_str()) {
+            headers.insert(name.clone(), value.clone());
+        }
+    }
+    // A resend takes another route, and must still count as a duplicate of the first publish.
+    outbound::set(&mut headers, ORIGIN, origin);
+    macro_rules! copy {
+        ($($get:ident $with:ident,)*) => {$(
+            if let Some(value) = old.$get() {
+                new = new.$with(value.to_owned());
+            }
+        )*};
+    }
+    copy! {
+        content_type with_content_type,
+        content_encoding with_content_encoding,
+        priority with_priority,
+        correlation_id with_correlation_id,
+        reply_to with_reply_to,
+        message_id with_message_id,
+        timestamp with_timestamp,
+        kind with_type,
+        app_id with_app_id,
+    }
+    new.with_headers(headers)
+}
+
+pub(super) async fn serve_resends(shared: &Arc<Shared>) -> Result<(), Error> {
+    let subscribe = || async {
+        let (party, bridge) = (party(shared), shared.clone());
+        let handler = move |message| async move {
+            let publication = prepare(&bridge, message).await;
+            bridge.publisher().send(vec![publication]).await.into_iter().collect()
+        };
+        forward::subscription(shared, &party)?.handle(handler).await.map(|()| shared.adopt(party))
+    };
+    shared.resending.get_or_try_init(subscribe).await.copied()
+}
+
+async fn prepare(shared: &Shared, message: Message<Raw>) -> Result<Publication, Failure> {
+    let parcel = shared.store.parcel(message.id).await;
+    let parcel =
+        parcel.map_err(|error| postpone(format!("its properties cannot be read: {error}")))?;
+    let foreign =
+        || Failure::permanent("the bridge did not store this message, so it has no route");
+    let (properties, overflow) = parcel.ok_or_else(foreign)?;
+    let (_, properties) = parse_properties(&properties[..]).map_err(|_| foreign())?;
+    let header = |name| message.headers.get(name).map(String::as_str);
+    // Through the exchange, every other bound queue would get it a second time.
+    let (exchange, routing_key) = match header(DIED_IN) {
+        Some(queue) => ("", queue),
+        None => header(EXCHANGE).zip(header(ROUTING_KEY)).ok_or_else(foreign)?,
+    };
+    Ok(Publication {
+        exchange: short("exchange name", exchange)?,
+        routing_key: short("routing key", routing_key)?,
+        properties,
+        body: if overflow.is_empty() { message.payload.0 } else { overflow },
+    })
+}

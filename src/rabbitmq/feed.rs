@@ -1,0 +1,121 @@
+//! Feeding a broker queue into a topic.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use lapin::message::Delivery;
+
+use super::bridge::Shared;
+use super::listen::{Listener, PREFETCH, Sink};
+use super::{inbound, receipt, report};
+use crate::limits::check_count;
+use crate::store::Party;
+use crate::{Error, Raw, Sent, Topic, Tx};
+
+/// The options for feeding a broker queue into a topic. `.await` it.
+#[derive(Debug)]
+#[must_use = "nothing is consumed until this is awaited"]
+pub struct FeedBuilder {
+    shared: Arc<Shared>,
+    queue: String,
+    topic: String,
+    prefetch: u16,
+    rejects: bool,
+    reporter: Option<String>,
+}
+
+impl FeedBuilder {
+    pub(super) fn new(shared: Arc<Shared>, queue: String, topic: &str) -> Self {
+        let rejects = shared.broker.topology.dead_letters_from(&queue);
+        Self { shared, queue, topic: topic.to_owned(), prefetch: PREFETCH, rejects, reporter: None }
+    }
+
+    /// How many deliveries may be in memory, unacknowledged. The default is 1,000.
+    pub fn prefetch(self, prefetch: u16) -> Self {
+        Self { prefetch, ..self }
+    }
+
+    /// Says that the queue has a dead-letter exchange which the bridge's topology does not show.
+    ///
+    /// A delivery that cannot be stored is then rejected to it. Without one the broker would drop
+    /// that delivery, so the bridge keeps it as a dead letter of its own.
+    pub fn has_dead_letter_exchange(self) -> Self {
+        Self { rejects: true, ..self }
+    }
+
+    /// Tells senders that ask for receipts when this group is done with a message, or gives up.
+    pub fn receipts_from(self, group: impl Into<String>) -> Self {
+        Self { reporter: Some(group.into()), ..self }
+    }
+
+    async fn start(self) -> Result<(), Error> {
+        let Self { shared, queue, prefetch, rejects, .. } = self;
+        check_count("the prefetch", prefetch.into(), 1..=u16::MAX.into())?;
+        let topic = Topic::parse(&self.topic)?;
+        let reporter = self.reporter.map(|group| Party { topic: self.topic, group });
+        if let Some(Party { group, .. }) = &reporter {
+            shared.queue.declare(&topic, [group]).await?;
+            report::start(&shared).await?;
+        }
+        let sink = Feed { shared: shared.clone(), topic, reporter };
+        Listener { shared, queue, prefetch, rejects, sink }.start().await.map(drop)
+    }
+}
+
+impl IntoFuture for FeedBuilder {
+    type Output = Result<(), Error>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.start())
+    }
+}
+
+struct Feed {
+    shared: Arc<Shared>,
+    topic: Topic<Raw>,
+    reporter: Option<Party>,
+}
+
+impl Feed {
+    /// A refused input leaves the transaction usable, so the others can then go one by one.
+    async fn send(
+        &self,
+        tx: &mut Tx,
+        deliveries: &[Delivery],
+    ) -> Result<Vec<Result<Sent, String>>, Error> {
+        let Self { shared, topic, .. } = self;
+        match shared.queue.send_all(tx, topic, deliveries.iter().map(inbound::message)).await {
+            Err(Error::InvalidInput(_)) => {}
+            all => return Ok(all?.into_iter().map(Ok).collect()),
+        }
+        let mut results = Vec::new();
+        for delivery in deliveries {
+            match shared.queue.send_all(tx, topic, [inbound::message(delivery)]).await {
+                Err(Error::InvalidInput(reason)) => {
+                    results.push(Err(reason.trim_start_matches("message at index 0: ").to_owned()));
+                }
+                one => results.extend(one?.into_iter().map(Ok)),
+            }
+        }
+        Ok(results)
+    }
+}
+
+#[async_trait]
+impl Sink for Feed {
+    async fn store(&self, deliveries: &[Delivery]) -> Result<Vec<Option<String>>, Error> {
+        let mut tx = self.shared.queue.begin().await?;
+        let results = self.send(&mut tx, deliveries).await?;
+        if let Some(party) = &self.reporter {
+            let stored = deliveries.iter().zip(&results);
+            let debts =
+                stored.filter_map(|(delivery, sent)| receipt::debt(delivery, sent.as_ref().ok()?));
+            let (debts, topic) = (debts.collect(), report::party(&self.shared).topic);
+            self.shared.store.owe(&mut tx, party, &topic, debts).await?;
+        }
+        tx.commit().await?;
+        Ok(results.into_iter().map(Result::err).collect())
+    }
+}

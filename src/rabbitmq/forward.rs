@@ -1,0 +1,218 @@
+//! Forwarding a topic to an exchange.
+
+use std::any::TypeId;
+use std::collections::HashMap;
+use std::fmt;
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use lapin::types::{FieldTable, ShortString};
+
+use super::bridge::Shared;
+use super::confirm::Publication;
+use super::outbound::{self, JSON, short};
+use super::publisher::postpone;
+use super::{Forwarder, Receipts, receipt, track};
+use crate::limits::check_bytes;
+use crate::store::{Party, Trip};
+use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder, Topic};
+
+pub(super) const BATCH: usize = 500;
+const BATCHES_IN_FLIGHT: usize = 4;
+
+type Route = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
+type Options = Box<dyn FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send>;
+
+/// The options for forwarding a topic. `.await` it.
+#[must_use = "nothing is forwarded until this is awaited"]
+pub struct ForwardBuilder<T> {
+    forward: Forward,
+    /// Checked at the start, unlike a derived one.
+    fixed_key_bytes: usize,
+    options: Vec<Options>,
+    payload: PhantomData<fn(T)>,
+}
+
+struct Forward {
+    shared: Arc<Shared>,
+    party: Party,
+    exchange: String,
+    origin: String,
+    route: Route,
+    content_type: String,
+    receipts: Option<Receipts>,
+}
+
+/// A subscription that publishes, with the bridge's defaults.
+pub(super) fn subscription(shared: &Shared, party: &Party) -> Result<SubscribeBuilder<Raw>, Error> {
+    let steps = [1, 5, 10, 30, 60].map(|minutes| Duration::from_secs(minutes * 60));
+    let subscription = shared.queue.subscribe(&Topic::parse(&party.topic)?).group(&party.group);
+    Ok(subscription.retry(steps).timeout(Duration::from_secs(300)).concurrency(BATCHES_IN_FLIGHT))
+}
+
+impl<T: Decode> ForwardBuilder<T> {
+    pub(super) fn new(shared: Arc<Shared>, topic: &str, exchange: String) -> Self {
+        let raw = TypeId::of::<T>() == TypeId::of::<Raw>();
+        let forward = Forward {
+            party: Party { topic: topic.to_owned(), group: shared.name.clone() },
+            origin: format!("{}/{topic}", shared.origin),
+            shared,
+            exchange,
+            route: Box::new(|message| Ok(message.topic.clone())),
+            content_type: if raw { "application/octet-stream" } else { JSON }.to_owned(),
+            receipts: None,
+        };
+        Self { forward, fixed_key_bytes: 0, options: Vec::new(), payload: PhantomData }
+    }
+
+    /// One routing key for every message. The default is the topic's name.
+    pub fn routing_key(mut self, key: impl Into<String>) -> Self {
+        let key = key.into();
+        self.fixed_key_bytes = key.len();
+        self.forward.route = Box::new(move |_| Ok(key.clone()));
+        self
+    }
+
+    /// Derives each routing key from the payload and its message, with the keys and headers.
+    pub fn routing_key_with(
+        mut self,
+        derive: impl Fn(&T, &Message<Raw>) -> String + Send + Sync + 'static,
+    ) -> Self {
+        let route = move |message: &Message<Raw>| match T::from_payload(message.payload.to_vec()) {
+            Ok(payload) => Ok(derive(&payload, message)),
+            Err(error) => Err(format!("the payload cannot be decoded: {error}").into()),
+        };
+        // A panic must not fail the rest of the batch.
+        self.forward.route = Box::new(move |message| {
+            catch_unwind(AssertUnwindSafe(|| route(message)))
+                .map_err(|panic| Failure::from_panic(&*panic))?
+        });
+        self
+    }
+
+    /// For messages with no `content-type` header. The default is `application/json`, or
+    /// `application/octet-stream` for [`Raw`].
+    pub fn content_type(mut self, content_type: impl Into<String>) -> Self {
+        self.forward.content_type = content_type.into();
+        self
+    }
+
+    /// The group that forwards. The default is the bridge's name.
+    ///
+    /// To forward one topic to two exchanges, give each a group.
+    pub fn group(mut self, name: impl Into<String>) -> Self {
+        self.forward.party.group = name.into();
+        self
+    }
+
+    /// The wait after the broker returns or refuses a message. The default is 1, 5, 10, 30 and 60
+    /// minutes, and then the message is dead.
+    pub fn retry(self, policy: impl Into<Retry>) -> Self {
+        let policy = policy.into();
+        self.subscription(|subscription| subscription.retry(policy))
+    }
+
+    /// Sets other options of the subscription that forwards, such as `on_dead_letter`.
+    pub fn subscription(
+        mut self,
+        options: impl FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send + 'static,
+    ) -> Self {
+        self.options.push(Box::new(options));
+        self
+    }
+
+    /// Asks the consumer to report on each message.
+    pub fn receipts(mut self, receipts: Receipts) -> Self {
+        self.forward.receipts = Some(receipts);
+        self
+    }
+
+    async fn start(self) -> Result<Forwarder, Error> {
+        let forward = Arc::new(self.forward);
+        let Forward { shared, party, receipts, .. } = &*forward;
+        shared.check_running()?;
+        check_bytes("exchange name", forward.exchange.len(), 0..=255)?;
+        check_bytes("routing key", self.fixed_key_bytes, 0..=255)?;
+        check_bytes("content type", forward.content_type.len(), 0..=255)?;
+        receipts.iter().try_for_each(Receipts::check)?;
+
+        let with = |subscription, options: Options| options(subscription);
+        let subscription = self.options.into_iter().fold(subscription(shared, party)?, with);
+        let handler = forward.clone();
+        let handler = move |messages| async move { handler.handle(messages).await };
+        subscription.group(&party.group).handle_batch_each(BATCH, Duration::ZERO, handler).await?;
+        shared.adopt(party.clone());
+        shared.publisher();
+        if let Some(receipts) = receipts {
+            track::start(shared, party, receipts).await?;
+        }
+        Ok(Forwarder::new(shared.clone(), party.clone()))
+    }
+}
+
+impl Forward {
+    async fn handle(&self, messages: Vec<Message<Raw>>) -> Vec<Result<(), Failure>> {
+        let count = messages.len();
+        self.try_handle(messages).await.unwrap_or_else(|failure| vec![Err(failure); count])
+    }
+
+    async fn try_handle(
+        &self,
+        messages: Vec<Message<Raw>>,
+    ) -> Result<Vec<Result<(), Failure>>, Failure> {
+        let (publisher, store) = (self.shared.publisher(), &self.shared.store);
+        let session = publisher.session(messages.len()).await?;
+        let unrecorded = |error| postpone(format!("the journey cannot be recorded: {error}"));
+        let ids: Vec<u64> = messages.iter().map(|message| message.id).collect();
+        let mut trips = HashMap::new();
+        if let Some(receipts) = &self.receipts {
+            let found =
+                store.depart(&receipts.departure(&self.party), &ids).await.map_err(unrecorded)?;
+            trips.extend(found.into_iter().map(|trip| (trip.id, trip)));
+        }
+
+        let prepare = |message: Message<Raw>| self.prepare(trips.get(&message.id), message);
+        let outcomes =
+            publisher.publish(&session, messages.into_iter().map(prepare).collect()).await;
+
+        if let Some(receipts) = &self.receipts {
+            let sent = ids.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+            let sent: Vec<&Trip> = sent.filter_map(|(id, _)| trips.get(id)).collect();
+            store.confirm(&sent, receipts.timeout).await.map_err(unrecorded)?;
+        }
+        Ok(outcomes)
+    }
+
+    fn prepare(&self, trip: Option<&Trip>, message: Message<Raw>) -> Result<Publication, Failure> {
+        let mut headers = FieldTable::default();
+        if let (Some(receipts), Some(trip)) = (&self.receipts, trip) {
+            receipt::request(&mut headers, &receipts.queue, trip);
+        }
+        Ok(Publication {
+            exchange: ShortString::truncated(&self.exchange),
+            routing_key: short("routing key", &(self.route)(&message)?)?,
+            properties: outbound::properties(&message, &self.origin, &self.content_type, headers)?,
+            body: message.payload.0,
+        })
+    }
+}
+
+impl<T: Decode> IntoFuture for ForwardBuilder<T> {
+    type Output = Result<Forwarder, Error>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.start())
+    }
+}
+
+impl<T> fmt::Debug for ForwardBuilder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Forward { party, exchange, .. } = &self.forward;
+        let mut debug = f.debug_struct("ForwardBuilder");
+        debug.field("topic", &party.topic).field("exchange", exchange).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,27 @@
+#![doc = include_str!("../../docs/rabbitmq.md")]
+#![doc = include_str!("../../docs/receipts.md")]
+
+mod bridge;
+mod broker;
+mod confirm;
+mod dead_letters;
+mod feed;
+mod forward;
+mod inbound;
+mod journey;
+mod link;
+mod listen;
+mod outbound;
+mod publisher;
+mod receipt;
+mod report;
+mod topology;
+mod track;
+
+pub use bridge::{Bridge, BridgeBuilder};
+pub use feed::FeedBuilder;
+pub use forward::ForwardBuilder;
+pub use journey::{Forwarder, Journey, JourneyStatus};
+pub use link::{BridgeHealth, LinkHealth};
+pub use topology::{BrokerQueue, Exchange, Topology};
+pub use track::{Announcement, Receipts};

@@ -1,0 +1,75 @@
+//! What a message looks like on the wire.
+
+use std::time::UNIX_EPOCH;
+
+use humantime_serde::re::humantime::format_rfc3339_micros;
+use lapin::BasicProperties;
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+
+use crate::{Failure, Message, Raw};
+
+pub(super) const ORIGIN: &str = "mq-origin";
+pub(super) const SENT_AT: &str = "mq-sent-at";
+pub(super) const ORDERING_KEY: &str = "mq-ordering-key";
+pub(super) const CONTENT_TYPE: &str = "content-type";
+pub(super) const CONTENT_ENCODING: &str = "content-encoding";
+pub(super) const JSON: &str = "application/json";
+const PERSISTENT: u8 = 2;
+
+/// Trying again cannot make it shorter.
+pub(super) fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
+    ShortString::try_new(text).map_err(|_| {
+        Failure::permanent(format!("the {what} has {} bytes, but AMQP allows 255", text.len()))
+    })
+}
+
+pub(super) fn set(headers: &mut FieldTable, name: &'static str, value: &str) {
+    headers.insert(name.into(), AMQPValue::LongString(value.into()));
+}
+
+pub(super) fn persistent() -> BasicProperties {
+    BasicProperties::default().with_delivery_mode(PERSISTENT)
+}
+
+/// `headers` are the bridge's own for this publish.
+pub(super) fn properties(
+    message: &Message<Raw>,
+    origin: &str,
+    content_type: &str,
+    mut headers: FieldTable,
+) -> Result<BasicProperties, Failure> {
+    let sent_at = message.created_at.duration_since(UNIX_EPOCH).unwrap_or_default();
+    let mut properties = persistent().with_timestamp(sent_at.as_secs());
+    let mut content_type = content_type;
+    for (name, value) in &message.headers {
+        match name.as_str() {
+            CONTENT_TYPE => content_type = value,
+            CONTENT_ENCODING => {
+                properties = properties.with_content_encoding(short("content encoding", value)?);
+            }
+            // These tell of the hop by which the message came, if it came through a feed.
+            _ if name.starts_with("mq-") || name.starts_with("amqp-") => {}
+            _ => drop(headers.insert(
+                short("name of a header", name)?,
+                AMQPValue::LongString(value.as_str().into()),
+            )),
+        }
+    }
+    set(&mut headers, ORIGIN, origin);
+    if let Some(key) = &message.ordering_key {
+        set(&mut headers, ORDERING_KEY, key);
+    }
+    let id = match &message.dedup_key {
+        Some(key) => short("deduplication key", key)?,
+        None => {
+            // An id alone is no identity: a failover can reuse it, and a key can be the same digits.
+            set(&mut headers, SENT_AT, &format_rfc3339_micros(message.created_at).to_string());
+            short("id", &message.id.to_string())?
+        }
+    };
+    Ok(properties
+        .with_message_id(id.clone())
+        .with_correlation_id(id)
+        .with_content_type(short("content type", content_type)?)
+        .with_headers(headers))
+}

@@ -1,0 +1,150 @@
+//! The connection that publishes. It consumes nothing, because an alarm stops all its writes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use lapin::{Channel, Connection, Event};
+use parking_lot::Mutex;
+
+use super::bridge::Shared;
+use super::broker::{self, ask};
+use super::confirm::{self, Fate, Publication};
+use super::link::Link;
+use crate::Failure;
+
+/// How long a message waits before it meets an absent broker again.
+const POSTPONEMENT: Duration = Duration::from_secs(1);
+/// In an outage a batch is held this long for each of its messages. That keeps a large backlog from
+/// going round and round in the database, and leaves a small one pending, where it can be closed.
+const HOLD: Duration = Duration::from_millis(10);
+/// lapin has no event for some of the ways in which a connection ends.
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+
+pub(super) struct Publisher {
+    pub(super) link: Arc<Link>,
+    session: Mutex<Option<Arc<Session>>>,
+}
+
+/// One connection, and its channels that no batch is using.
+pub(super) struct Session {
+    pub(super) connection: Connection,
+    idle: Mutex<Vec<Channel>>,
+}
+
+impl Session {
+    /// A batch has its channel to itself, so every return and every error on it is the batch's own.
+    pub(super) async fn channel(&self) -> Result<Channel, String> {
+        let idle =
+            std::iter::from_fn(|| self.idle.lock().pop()).find(|idle| idle.status().connected());
+        if let Some(channel) = idle {
+            return Ok(channel);
+        }
+        let open = async {
+            let channel = self.connection.create_channel().await?;
+            channel.confirm_select(Default::default()).await.map(|()| channel)
+        };
+        ask("cannot open a channel", open).await
+    }
+
+    /// Only for a channel with no confirm outstanding.
+    pub(super) fn give_back(&self, channel: Channel) {
+        self.idle.lock().push(channel);
+    }
+}
+
+impl Publisher {
+    pub(super) fn start(shared: &Arc<Shared>) -> Arc<Self> {
+        let link = shared.link("publisher".into());
+        let publisher = Arc::new(Self { link, session: Mutex::default() });
+        let (this, bridge) = (publisher.clone(), shared.clone());
+        shared.tasks.spawn(async move {
+            bridge.hang_up.run_until_cancelled(this.stay_connected(&bridge)).await;
+            let session = this.session.lock().take();
+            if let Some(session) = session {
+                broker::close(&session.connection).await;
+            }
+        });
+        publisher
+    }
+
+    async fn stay_connected(&self, shared: &Shared) {
+        loop {
+            let problem = match shared.broker.connect(&format!("{} publisher", shared.origin)).await
+            {
+                Ok(connection) => self.watch(connection).await,
+                Err(problem) => problem,
+            };
+            *self.session.lock() = None;
+            self.link.back_off(problem).await;
+        }
+    }
+
+    /// Offers the connection to batches until it is lost, and returns why it was.
+    async fn watch(&self, connection: Connection) -> String {
+        let mut events = Box::pin(connection.events_listener());
+        let session = Arc::new(Session { connection, idle: Mutex::default() });
+        *self.session.lock() = Some(session.clone());
+        let status = session.connection.status();
+        let (mut alarm, mut cause) = (String::new(), String::new());
+        while status.connected() {
+            match status.blocked() {
+                true => self.link.down(format!("the broker blocks publishers{alarm}")),
+                false => self.link.up(),
+            }
+            match tokio::time::timeout(WATCH_INTERVAL, events.next()).await {
+                Ok(Some(Event::ConnectionBlocked(reason))) => alarm = format!(": {reason}"),
+                Ok(Some(Event::Error(error))) if !error.is_amqp_soft_error() => {
+                    cause = format!(": {error}")
+                }
+                Ok(None) => break,
+                _ => {}
+            }
+        }
+        format!("the connection to the broker was lost{cause}")
+    }
+
+    /// The session, or why there is none for a batch of `count` messages.
+    pub(super) async fn session(&self, count: usize) -> Result<Arc<Session>, Failure> {
+        let hold = HOLD * u32::try_from(count).unwrap_or(u32::MAX);
+        self.link.recovery(if self.link.is_starting() { POSTPONEMENT * 5 } else { hold }).await;
+        match (self.link.problem(), self.session.lock().clone()) {
+            (None, Some(session)) => Ok(session),
+            (problem, _) => Err(postpone(problem.unwrap_or("the broker is not connected".into()))),
+        }
+    }
+
+    /// Publishes those that could be prepared, and gives each its outcome.
+    pub(super) async fn publish(
+        &self,
+        session: &Session,
+        prepared: Vec<Result<Publication, Failure>>,
+    ) -> Vec<Result<(), Failure>> {
+        let publications: Vec<&Publication> = prepared.iter().flatten().collect();
+        let mut fates = confirm::publish(session, &publications).await.into_iter();
+        let outcome =
+            |prepared: Result<Publication, Failure>| match prepared.map(|_| fates.next())? {
+                Some(Fate::Sent) => Ok(()),
+                Some(Fate::Refused(reason)) => Err(reason.into()),
+                Some(Fate::Unknown(reason)) => Err(postpone(self.link.problem().unwrap_or(reason))),
+                None => Err(postpone("the broker gave no confirm".into())),
+            };
+        prepared.into_iter().map(outcome).collect()
+    }
+
+    /// For messages that need nothing done between the connection's check and their publish.
+    pub(super) async fn send(
+        &self,
+        prepared: Vec<Result<Publication, Failure>>,
+    ) -> Vec<Result<(), Failure>> {
+        match self.session(prepared.len()).await {
+            Ok(session) => self.publish(&session, prepared).await,
+            Err(failure) => vec![Err(failure); prepared.len()],
+        }
+    }
+}
+
+/// For a fault that is not the message's, so it uses no retry.
+pub(super) fn postpone(reason: String) -> Failure {
+    Failure::held_up(POSTPONEMENT, reason)
+}

@@ -1,0 +1,125 @@
+//! The consumer's side of receipts: reviving what was resent, and reporting what has ended.
+//!
+//! A receipt is a message of the bridge's own topic, so it outlasts any outage of the broker.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use humantime_serde::re::humantime::format_rfc3339_micros;
+use serde::{Deserialize, Serialize};
+
+use super::bridge::Shared;
+use super::confirm::Publication;
+use super::forward::{self, BATCH};
+use super::link::Link;
+use super::outbound::{self, JSON, short};
+use super::receipt::{Outcome, Receipt};
+use crate::admin::{By, Filter, Status};
+use crate::failure::describe;
+use crate::store::{Owed, Party};
+use crate::{Error, Failure, Message, Raw};
+
+const INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(Serialize, Deserialize)]
+struct Addressed {
+    to: String,
+    receipt: Receipt,
+}
+
+pub(super) fn party(shared: &Shared) -> Party {
+    Party { topic: format!("{}.receipts", shared.name), group: shared.name.clone() }
+}
+
+pub(super) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
+    let start = || async {
+        let (party, bridge) = (party(shared), shared.clone());
+        let handler = move |messages: Vec<Message<Raw>>| async move {
+            bridge.publisher().send(messages.iter().map(prepare).collect()).await
+        };
+        forward::subscription(shared, &party)?
+            .handle_batch_each(BATCH, Duration::ZERO, handler)
+            .await?;
+        shared.adopt(party);
+        shared.publisher();
+        shared.spawn(run(shared.clone(), shared.link("reporter".into())));
+        Ok(())
+    };
+    shared.reporting.get_or_try_init(start).await.copied()
+}
+
+fn prepare(message: &Message<Raw>) -> Result<Publication, Failure> {
+    let Addressed { to, receipt } = serde_json::from_slice(&message.payload)?;
+    let id = short("receipt id", &receipt.receipt_id)?;
+    Ok(Publication {
+        exchange: "".into(),
+        routing_key: short("queue name", &to)?,
+        properties: outbound::persistent().with_content_type(JSON.into()).with_correlation_id(id),
+        body: serde_json::to_vec(&receipt)?,
+    })
+}
+
+async fn run(shared: Arc<Shared>, link: Arc<Link>) {
+    let mut cursor = 0;
+    loop {
+        match run_once(&shared, &mut cursor).await {
+            Ok(paid) => {
+                link.up();
+                if paid < BATCH / 2 {
+                    tokio::time::sleep(INTERVAL).await;
+                }
+            }
+            Err(error) => link.back_off(describe(&error)).await,
+        }
+    }
+}
+
+/// Looks at the oldest debts, and at one page of all, so that the cost does not grow with a backlog
+/// and no stuck message hides another. Returns how many were paid.
+async fn run_once(shared: &Shared, cursor: &mut u64) -> Result<usize, Error> {
+    let from_start = *cursor == 0;
+    let page;
+    (page, *cursor) = shared.store.owed_from(*cursor).await?;
+    let mut paid = settle(shared, page).await?;
+    if !from_start || *cursor != 0 {
+        paid += settle(shared, shared.store.oldest_owed().await?).await?;
+    }
+    Ok(paid)
+}
+
+async fn settle(shared: &Shared, mut page: Vec<Owed>) -> Result<usize, Error> {
+    for owed in page.iter().filter(|owed| owed.resent) {
+        revive(shared, owed).await?;
+    }
+    page.retain(Owed::is_ripe);
+    if page.is_empty() {
+        return Ok(0);
+    }
+    Ok(shared.store.pay(&page, write).await?)
+}
+
+/// A closed message stays closed, because someone here decided that.
+async fn revive(shared: &Shared, owed: &Owed) -> Result<(), Error> {
+    if owed.status == Some(Status::Dead) {
+        let which = Filter::from(owed.id).group(&owed.group).status(Status::Dead);
+        let by = By::new(&shared.name, format!("the sender resent it (resend {})", owed.resend));
+        match shared.queue.admin().resend(which, &by).await {
+            // It is locked, or has changed. The next round looks again.
+            Err(Error::NotFound(_) | Error::Refused(_)) => return Ok(()),
+            result => result?,
+        };
+    }
+    Ok(shared.store.mark_revived(owed).await?)
+}
+
+fn write(owed: &Owed) -> Vec<u8> {
+    let done = owed.status == Some(Status::Done);
+    let receipt = Receipt {
+        receipt_id: owed.receipt_id.clone(),
+        resend: owed.resend,
+        outcome: if done { Outcome::Done } else { Outcome::Dead },
+        reason: (!done).then(|| owed.reason.clone()),
+        at: Some(format_rfc3339_micros(owed.at).to_string()),
+    };
+    serde_json::to_vec(&Addressed { to: owed.reply_to.clone(), receipt }).unwrap_or_default()
+}

@@ -1,0 +1,191 @@
+//! The exchanges, queues and bindings that a bridge declares.
+
+use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+use lapin::{Channel, ExchangeKind};
+
+use crate::Error;
+use crate::limits::check_bytes;
+
+/// RabbitMQ 4 drops a message after 20 deliveries, and 3 does not know -1 as "no limit".
+const NO_DELIVERY_LIMIT: i32 = i32::MAX;
+
+/// What a bridge declares on each of its connections. All of it is durable.
+///
+/// An empty topology declares nothing, for a broker that someone else has set up.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Topology {
+    exchanges: Vec<Exchange>,
+    queues: Vec<BrokerQueue>,
+}
+
+/// An exchange to declare.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Exchange {
+    name: String,
+    kind: ExchangeKind,
+    alternate: Option<(String, String)>,
+}
+
+/// A queue of the broker to declare, with its bindings.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct BrokerQueue {
+    name: String,
+    quorum: bool,
+    bindings: Vec<(String, String)>,
+    dead_letter: Option<[String; 3]>,
+}
+
+impl Exchange {
+    /// Routes to the queues that are bound with exactly the routing key.
+    pub fn direct(name: impl Into<String>) -> Self {
+        Self { name: name.into(), kind: ExchangeKind::Direct, alternate: None }
+    }
+
+    /// Routes to the queues whose pattern matches the routing key.
+    pub fn topic(name: impl Into<String>) -> Self {
+        Self { kind: ExchangeKind::Topic, ..Self::direct(name) }
+    }
+
+    /// Routes to every bound queue.
+    pub fn fanout(name: impl Into<String>) -> Self {
+        Self { kind: ExchangeKind::Fanout, ..Self::direct(name) }
+    }
+
+    /// Passes what it cannot route to a fanout `exchange` with one quorum `queue`, and declares both.
+    ///
+    /// The broker then confirms an unroutable message, so collect that queue's dead letters.
+    pub fn alternate(self, exchange: impl Into<String>, queue: impl Into<String>) -> Self {
+        Self { alternate: Some((exchange.into(), queue.into())), ..self }
+    }
+}
+
+impl BrokerQueue {
+    /// A replicated queue.
+    pub fn quorum(name: impl Into<String>) -> Self {
+        Self { name: name.into(), quorum: true, bindings: Vec::new(), dead_letter: None }
+    }
+
+    /// A queue on one node.
+    pub fn classic(name: impl Into<String>) -> Self {
+        Self { quorum: false, ..Self::quorum(name) }
+    }
+
+    /// Binds the queue to an exchange. It can be called many times.
+    pub fn bind(mut self, exchange: impl Into<String>, routing_key: impl Into<String>) -> Self {
+        self.bindings.push((exchange.into(), routing_key.into()));
+        self
+    }
+
+    /// Sends rejected messages through a direct `exchange` to a `queue` of this kind, and declares both.
+    pub fn dead_letter(
+        self,
+        exchange: impl Into<String>,
+        queue: impl Into<String>,
+        routing_key: impl Into<String>,
+    ) -> Self {
+        Self { dead_letter: Some([exchange.into(), queue.into(), routing_key.into()]), ..self }
+    }
+
+    fn arguments(&self) -> FieldTable {
+        let mut texts = vec![("x-queue-type", if self.quorum { "quorum" } else { "classic" })];
+        if let Some([exchange, _, key]) = &self.dead_letter {
+            texts.extend([
+                ("x-dead-letter-exchange", &**exchange),
+                ("x-dead-letter-routing-key", key),
+            ]);
+            if self.quorum {
+                // By default a quorum queue may lose what it dead-letters. The cure needs both.
+                texts.extend([
+                    ("x-dead-letter-strategy", "at-least-once"),
+                    ("x-overflow", "reject-publish"),
+                ]);
+            }
+        }
+        let mut arguments = table(texts);
+        if self.quorum && self.dead_letter.is_none() {
+            arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(NO_DELIVERY_LIMIT));
+        }
+        arguments
+    }
+}
+
+impl Topology {
+    /// Declares nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an exchange.
+    pub fn exchange(mut self, exchange: Exchange) -> Self {
+        if let Some((name, queue)) = &exchange.alternate {
+            self = self.exchange(Exchange::fanout(name));
+            self = self.queue(BrokerQueue::quorum(queue).bind(name, ""));
+        }
+        self.exchanges.push(exchange);
+        self
+    }
+
+    /// Adds a queue.
+    pub fn queue(mut self, queue: BrokerQueue) -> Self {
+        if let Some([exchange, name, key]) = &queue.dead_letter {
+            let target = BrokerQueue { quorum: queue.quorum, ..BrokerQueue::quorum(name) };
+            self = self.exchange(Exchange::direct(exchange)).queue(target.bind(exchange, key));
+        }
+        self.queues.push(queue);
+        self
+    }
+
+    pub(super) fn dead_letters_from(&self, name: &str) -> bool {
+        self.queues.iter().any(|queue| queue.name == name && queue.dead_letter.is_some())
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        for exchange in &self.exchanges {
+            check_bytes("exchange name", exchange.name.len(), 1..=255)?;
+        }
+        for queue in &self.queues {
+            check_bytes("queue name", queue.name.len(), 1..=255)?;
+            for (exchange, key) in &queue.bindings {
+                check_bytes("exchange name", exchange.len(), 1..=255)?;
+                check_bytes("routing key", key.len(), 0..=255)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn declare(&self, channel: &Channel) -> lapin::Result<()> {
+        // `check` has seen to the lengths.
+        let short = |name: &String| ShortString::truncated(name);
+        for Exchange { name, kind, alternate } in &self.exchanges {
+            let options = ExchangeDeclareOptions { durable: true, ..Default::default() };
+            let arguments =
+                table(alternate.iter().map(|(name, _)| ("alternate-exchange", &**name)));
+            channel.exchange_declare(short(name), kind.clone(), options, arguments).await?;
+        }
+        for queue in &self.queues {
+            let name = short(&queue.name);
+            channel
+                .queue_declare(name.clone(), QueueDeclareOptions::durable(), queue.arguments())
+                .await?;
+            for (exchange, key) in &queue.bindings {
+                let (options, arguments) = Default::default();
+                channel
+                    .queue_bind(name.clone(), short(exchange), short(key), options, arguments)
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn table<'a>(texts: impl IntoIterator<Item = (&'static str, &'a str)>) -> FieldTable {
+    let mut table = FieldTable::default();
+    for (name, value) in texts {
+        table.insert(name.into(), AMQPValue::LongString(value.into()));
+    }
+    table
+}

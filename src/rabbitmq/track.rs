@@ -1,0 +1,154 @@
+//! The sender's side of receipts: taking them in, and chasing those that do not come.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use lapin::message::Delivery;
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+
+use super::bridge::Shared;
+use super::link::Link;
+use super::listen::{Listener, PREFETCH, Sink};
+use super::{JourneyStatus, receipt};
+use crate::config::MILLISECOND;
+use crate::failure::describe;
+use crate::limits::{check_bytes, check_duration, check_name};
+use crate::store::{Departure, Party, Store, Trip};
+use crate::{Error, Topic};
+
+const LONGEST_CHASE_INTERVAL: Duration = Duration::from_secs(1);
+/// The most that receipts are given to catch up after an outage.
+const LONGEST_CATCH_UP: Duration = Duration::from_secs(60);
+
+/// How a forwarded topic asks for receipts.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Receipts {
+    pub(super) queue: String,
+    pub(super) timeout: Option<Duration>,
+    max_republishes: u32,
+    announce_on: Option<String>,
+}
+
+/// The news that a journey is consumed, or has died after its confirm.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Announcement {
+    /// The id of the forwarded message.
+    pub id: u64,
+    /// [`Consumed`](JourneyStatus::Consumed) or [`Dead`](JourneyStatus::Dead).
+    pub status: JourneyStatus,
+    /// Why it is dead.
+    pub reason: Option<String>,
+}
+
+impl Receipts {
+    /// Has receipts sent to this queue of the broker, which no other database may consume.
+    pub fn on(queue: impl Into<String>) -> Self {
+        Self { queue: queue.into(), timeout: None, max_republishes: 3, announce_on: None }
+    }
+
+    /// Publishes a message again if no receipt comes this long after its confirm.
+    ///
+    /// By default it waits for ever.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// How often a timeout publishes a message again, before the next makes it dead. The default is 3.
+    pub fn max_republishes(self, max_republishes: u32) -> Self {
+        Self { max_republishes, ..self }
+    }
+
+    /// Sends a message to `topic` in the transaction that makes a journey consumed or dead.
+    pub fn announce_on(self, topic: &Topic<Announcement>) -> Self {
+        Self { announce_on: Some(topic.name().to_owned()), ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        check_bytes("name of the receipt queue", self.queue.len(), 1..=255)?;
+        self.announce_on.iter().try_for_each(|topic| check_name("topic name", topic))?;
+        check_duration("the receipt timeout", self.timeout.unwrap_or(MILLISECOND), MILLISECOND)
+    }
+
+    pub(super) fn departure(&self, party: &Party) -> Departure {
+        Departure { party: party.clone(), announce_on: self.announce_on.clone() }
+    }
+}
+
+pub(super) async fn start(
+    shared: &Arc<Shared>,
+    party: &Party,
+    receipts: &Receipts,
+) -> Result<(), Error> {
+    let listener = Listener {
+        shared: shared.clone(),
+        queue: receipts.queue.clone(),
+        prefetch: PREFETCH,
+        rejects: false,
+        sink: Intake(shared.store.clone()),
+    };
+    let intake = listener.start().await?;
+    if let Some(timeout) = receipts.timeout {
+        let link = shared.link(format!("receipt timeouts of {}", party.topic));
+        link.up();
+        let chaser = Chaser { shared: shared.clone(), party: party.clone(), intake, link, timeout };
+        shared.spawn(chaser.run(receipts.max_republishes));
+    }
+    Ok(())
+}
+
+fn announce(trip: &Trip) -> Vec<u8> {
+    let news = Announcement { id: trip.id, status: trip.state.into(), reason: trip.reason.clone() };
+    serde_json::to_vec(&news).unwrap_or_default()
+}
+
+struct Intake(Arc<Store>);
+
+#[async_trait]
+impl Sink for Intake {
+    async fn store(&self, deliveries: &[Delivery]) -> Result<Vec<Option<String>>, Error> {
+        let (mut arrivals, mut refusals) = (Vec::new(), Vec::new());
+        for delivery in deliveries {
+            refusals
+                .push(receipt::read(&delivery.data).map(|arrival| arrivals.push(arrival)).err());
+        }
+        self.0.arrive(&arrivals, announce).await?;
+        Ok(refusals)
+    }
+}
+
+struct Chaser {
+    shared: Arc<Shared>,
+    party: Party,
+    intake: Arc<Link>,
+    link: Arc<Link>,
+    timeout: Duration,
+}
+
+impl Chaser {
+    async fn run(self, max_republishes: u32) {
+        loop {
+            sleep((self.timeout / 4).clamp(MILLISECOND * 50, LONGEST_CHASE_INTERVAL)).await;
+            while self.receipts_could_come() {
+                match self.shared.store.chase(&self.party, max_republishes, announce).await {
+                    Ok(more) => {
+                        self.link.up();
+                        if !more {
+                            break;
+                        }
+                    }
+                    Err(error) => self.link.back_off(describe(&error)).await,
+                }
+            }
+        }
+    }
+
+    /// Silence says nothing about a message while the broker is down or blocks publishers.
+    fn receipts_could_come(&self) -> bool {
+        let settled = |link: &Link| link.uptime() >= Some(self.timeout.min(LONGEST_CATCH_UP));
+        settled(&self.intake) && settled(&self.shared.publisher().link)
+    }
+}

@@ -1,0 +1,61 @@
+//! The statements behind the RabbitMQ bridge.
+
+mod owed;
+mod parcel;
+mod resend;
+mod sent;
+
+pub(crate) use owed::{Debt, Owed};
+pub(crate) use sent::{Arrival, Departure, State, Trip};
+
+use sqlx::MySqlConnection;
+
+use super::sql::{execute, fetch, list, literal, text};
+use super::{GroupId, Store, groups};
+use crate::limits::split;
+
+/// One group of one topic, by name, because a group that is removed and made anew has a new id.
+#[derive(Clone, Debug)]
+pub(crate) struct Party {
+    pub(crate) topic: String,
+    pub(crate) group: String,
+}
+
+impl Party {
+    /// [`GroupId::NONE`] if the group has been removed.
+    async fn id(&self, conn: &mut MySqlConnection) -> sqlx::Result<GroupId> {
+        let groups = groups::named(conn, &self.topic).await?;
+        let ours = groups.iter().find(|group| group.name == self.group);
+        Ok(ours.map_or(GroupId::NONE, |group| group.id))
+    }
+}
+
+impl Store {
+    /// The database's name alone would not do: two servers can each have an `app`, and one that is
+    /// made anew hands out its ids again.
+    pub(crate) async fn origin(&self) -> sqlx::Result<String> {
+        let sql = format!(
+            "INSERT IGNORE INTO mq_origin VALUES (1, CONCAT(DATABASE(), '-{:016x}'));
+            SELECT name FROM mq_origin WHERE id = 1",
+            uuid::Uuid::new_v4().as_u64_pair().1,
+        );
+        let rows = self.work.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
+        text(rows.first().ok_or(sqlx::Error::RowNotFound)?, 0)
+    }
+
+    /// Sends each payload to its topic, inside one of our own transactions.
+    async fn post(
+        &self,
+        conn: &mut MySqlConnection,
+        messages: &[(String, Vec<u8>)],
+    ) -> sqlx::Result<()> {
+        let size = |(_, payload): &(String, Vec<u8>)| 2 * payload.len() + 300;
+        for part in split(messages, size, self.server.batch_bytes(), |count| count) {
+            let row =
+                |(topic, payload): &(_, _)| format!("({}, {})", literal(topic), literal(payload));
+            let rows = list(messages[part].iter().map(row));
+            execute(conn, format!("INSERT INTO mq_message (topic, payload) VALUES {rows}")).await?;
+        }
+        Ok(())
+    }
+}

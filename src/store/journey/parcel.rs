@@ -1,0 +1,50 @@
+//! Dead letters that come from the broker.
+
+use sqlx::MySqlConnection;
+
+use super::Party;
+use crate::store::rows::BY_ID;
+use crate::store::sql::{NOW, execute, fetch, get, string};
+use crate::store::{Kind, Store, failures};
+
+/// Within the smallest packet limit that start-up accepts.
+const PART_BYTES: usize = 512 << 10;
+
+impl Store {
+    /// Makes a message that this transaction has sent a dead letter of the party's group.
+    ///
+    /// `overflow` is a body too large to be its payload, or else empty.
+    pub(crate) async fn bury(
+        &self,
+        conn: &mut MySqlConnection,
+        party: &Party,
+        id: u64,
+        reason: &str,
+        properties: &[u8],
+        overflow: &[u8],
+    ) -> sqlx::Result<()> {
+        let sql = format!(
+            "UPDATE {BY_ID} SET status = 3, group_id = {group}, stage = {ready}, updated_at = {NOW},
+                failures = {failures} WHERE id = {id} AND copy = 0",
+            group = party.id(conn).await?.0,
+            ready = Kind::Ready,
+            failures = failures::with("failures", &string(reason)),
+        );
+        execute(conn, sql).await?;
+        for (part, bytes) in
+            (0u32..).zip([properties].into_iter().chain(overflow.chunks(PART_BYTES)))
+        {
+            let insert = sqlx::query("INSERT INTO mq_parcel VALUES (?, ?, ?)");
+            insert.bind(id).bind(part).bind(bytes).execute(&mut *conn).await?;
+        }
+        Ok(())
+    }
+
+    /// The properties and the overflow that [`bury`](Self::bury) stored.
+    pub(crate) async fn parcel(&self, id: u64) -> sqlx::Result<Option<(Vec<u8>, Vec<u8>)>> {
+        let sql = format!("SELECT bytes FROM mq_parcel WHERE message_id = {id} ORDER BY part");
+        let rows = self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
+        let parts = rows.iter().map(|row| get(row, 0)).collect::<sqlx::Result<Vec<&[u8]>>>()?;
+        Ok(parts.split_first().map(|(properties, body)| (properties.to_vec(), body.concat())))
+    }
+}

@@ -1,0 +1,152 @@
+//! Publishing a confirmed message again, and giving up on it.
+//!
+//! A journey's row is locked before its message's, and both change in one transaction.
+
+use sqlx::MySqlConnection;
+
+use super::sent::{BY_MESSAGE, announcements, trips};
+use super::{Party, State, Trip};
+use crate::records::By;
+use crate::store::admin::again;
+use crate::store::rows::{self, BY_ID};
+use crate::store::sql::{NOW, execute, fetch, string};
+use crate::store::{Audit, GroupId, RowId, Store};
+
+const BATCH: usize = 200;
+
+/// Locks the group's row of a message, if it meets `condition` and nobody else has it.
+async fn lock_message(
+    conn: &mut MySqlConnection,
+    id: u64,
+    group: GroupId,
+    condition: &str,
+) -> sqlx::Result<Vec<RowId>> {
+    let sql = format!(
+        "SELECT id, copy FROM {BY_ID} WHERE id = {id} AND group_id = {} AND {condition}
+        FOR UPDATE SKIP LOCKED",
+        group.0,
+    );
+    rows::ids(&fetch(conn, sql).await?)
+}
+
+async fn set(conn: &mut MySqlConnection, trip: &Trip, assignments: &str) -> sqlx::Result<()> {
+    let sql = format!("UPDATE {BY_MESSAGE} SET {assignments} WHERE {}", trip.key());
+    execute(conn, sql).await.map(drop)
+}
+
+impl Store {
+    /// Deals with one batch of journeys whose receipt is overdue. Returns whether there may be more.
+    pub(crate) async fn chase(
+        &self,
+        party: &Party,
+        max_republishes: u32,
+        announce: impl Fn(&Trip) -> Vec<u8> + Sync,
+    ) -> sqlx::Result<bool> {
+        let announce = &announce;
+        let work = self.work.run(|conn| {
+            Box::pin(async move {
+                let from = format!(
+                    "mq_journey FORCE INDEX (by_state) WHERE group_id = {} AND state = 1
+                    AND overdue_at <= {NOW} ORDER BY overdue_at LIMIT {BATCH} FOR UPDATE SKIP LOCKED",
+                    party.id(conn).await?.0,
+                );
+                execute(conn, "BEGIN").await?;
+                let mut overdue = trips(conn, from).await?;
+                for trip in &mut overdue {
+                    chase(conn, trip, max_republishes).await?;
+                }
+                let dead = overdue.iter().filter(|trip| trip.state == State::Dead);
+                self.post(conn, &announcements(dead, announce)).await?;
+                execute(conn, "COMMIT").await?;
+                Ok(overdue.len() == BATCH)
+            })
+        });
+        work.await
+    }
+
+    /// Makes a message pending again under a higher resend number. Returns whether it could.
+    pub(crate) async fn resend_trip(&self, party: &Party, id: u64, by: &By) -> sqlx::Result<bool> {
+        let edit = Edit {
+            action: "resend",
+            unless: &[State::Consumed],
+            message: "(status > 1 OR (status = 0 AND retry_count > 0))",
+            journey: "state = 0, resend = resend + 1, republished = 0, overdue_at = NULL,
+                confirmed_at = NULL, reason = NULL",
+            run_again: true,
+        };
+        self.edit(party, id, by, &edit).await
+    }
+
+    /// Closes a journey whose message the broker has confirmed. Returns whether it could.
+    pub(crate) async fn close_trip(&self, party: &Party, id: u64, by: &By) -> sqlx::Result<bool> {
+        let reason = string(&format!("closed by {}: {}", by.who, by.why));
+        let edit = Edit {
+            action: "close",
+            unless: &[State::Consumed, State::Closed],
+            message: "status = 2",
+            journey: &format!("state = 4, overdue_at = NULL, reason = {reason}"),
+            run_again: false,
+        };
+        self.edit(party, id, by, &edit).await
+    }
+
+    async fn edit(&self, party: &Party, id: u64, by: &By, edit: &Edit<'_>) -> sqlx::Result<bool> {
+        let target = format!("journey of message {id} in group {:?}", party.group);
+        let audit = &Audit::new(by, edit.action, target);
+        let work = self.admin.insist(|conn| {
+            Box::pin(async move {
+                let group = party.id(conn).await?;
+                execute(conn, "BEGIN").await?;
+                let from = format!(
+                    "{BY_MESSAGE} WHERE message_id = {id} AND group_id = {} FOR UPDATE",
+                    group.0
+                );
+                let trip = trips(conn, from).await?.pop();
+                let trip = trip.filter(|trip| !edit.unless.contains(&trip.state));
+                let message = lock_message(conn, id, group, edit.message).await?;
+                let Some(trip) = trip.filter(|_| !message.is_empty()) else {
+                    return execute(conn, "COMMIT").await.map(|_| false);
+                };
+                set(conn, &trip, edit.journey).await?;
+                if edit.run_again {
+                    rows::update(conn, &again(), message).await?;
+                }
+                audit.commit(conn, 1).await.map(|_| true)
+            })
+        });
+        work.await
+    }
+}
+
+/// An operator's change to one journey.
+struct Edit<'a> {
+    action: &'static str,
+    unless: &'a [State],
+    /// The condition that the message must meet.
+    message: &'a str,
+    /// The assignments to the journey.
+    journey: &'a str,
+    run_again: bool,
+}
+
+async fn chase(
+    conn: &mut MySqlConnection,
+    trip: &mut Trip,
+    max_republishes: u32,
+) -> sqlx::Result<()> {
+    let message = lock_message(conn, trip.id, trip.group, "status = 2").await?;
+    if message.is_empty() {
+        // The forwarder or an operator has it, so no verdict is due yet.
+        return set(conn, trip, &format!("overdue_at = {NOW} + INTERVAL 2 SECOND")).await;
+    }
+    if trip.republished < max_republishes {
+        rows::update(conn, &again(), message).await?;
+        return set(conn, trip, "state = 0, overdue_at = NULL, republished = republished + 1")
+            .await;
+    }
+    let reason =
+        format!("no receipt came for any of {} publishes", u64::from(trip.republished) + 1);
+    set(conn, trip, &format!("state = 3, overdue_at = NULL, reason = {}", string(&reason))).await?;
+    (trip.state, trip.reason) = (State::Dead, Some(reason));
+    Ok(())
+}

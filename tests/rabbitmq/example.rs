@@ -1,0 +1,213 @@
+//! The orders example, as real processes.
+
+use crate::support::private::PrivateBroker;
+use crate::support::service::{self, Service, TOKEN, url_of};
+use crate::support::*;
+
+async fn order(service: &Service, amount: &str) -> u64 {
+    let body = format!(r#"{{"userId": 1, "amount": {amount}, "remark": "it's 💥"}}"#);
+    let (status, id) = service.call("POST /orders", &body).await;
+    assert_eq!(status, 200, "{id}");
+    id.as_u64().unwrap()
+}
+
+async fn message(service: &Service, order: u64, status: &str) -> Value {
+    let (line, mut last) = (format!("GET /messages/key/ORDER_CREATED:{order}"), Value::Null);
+    wait_for(json!(status), async || {
+        last = service.ok(&line).await;
+        last["messageStatus"].clone()
+    })
+    .await;
+    last
+}
+
+async fn point_status(service: &Service, order: u64) -> Value {
+    service.ok(&format!("GET /orders/{order}")).await["pointStatus"].clone()
+}
+
+async fn assert_points(service: &Service, balance: u64, entries: u64) {
+    let expected = json!({ "userId": 1, "balance": balance, "ledgerEntries": entries });
+    assert_eq!(service.ok("GET /points/1").await, expected);
+}
+
+/// Leaves 119 points from two orders.
+async fn grant_fail_resend_and_close(orders: &Service, points: &Service) {
+    let first = order(orders, "99.90").await;
+    let view = message(orders, first, "CONSUME_SUCCESS").await;
+    assert_eq!([&view["bizType"], &view["bizId"]], ["ORDER_CREATED", &first.to_string()]);
+    assert!(
+        view["consumeTime"].is_string() && view["messageBody"].as_str().unwrap().contains("99.90")
+    );
+    for path in ["messages", "reliable-messages"] {
+        assert_eq!(
+            orders.ok(&format!("GET /{path}/{}", view["id"])).await["messageKey"],
+            view["messageKey"]
+        );
+    }
+    assert_eq!(point_status(orders, first).await, "GRANTED");
+    assert_eq!(
+        orders.call(&format!("POST /reliable-messages/{}/resend", view["id"]), "").await.0,
+        409
+    );
+
+    assert!(orders.ok("GET /dashboard").await.as_str().unwrap().contains("order.created"));
+
+    points.ok("POST /test/consumer-failure/enable").await;
+    assert_eq!(points.ok("GET /test/consumer-failure").await["enabled"], true);
+    let (second, third) = (order(orders, r#""20""#).await, order(orders, "0.01").await);
+    let (dead, unwanted) =
+        (message(orders, second, "DEAD").await, message(orders, third, "DEAD").await);
+    assert_eq!(dead["failReason"], "the failure switch is on");
+    assert_eq!(point_status(orders, second).await, "WAIT_GRANT");
+    assert_points(points, 99, 1).await;
+
+    points.ok("POST /test/consumer-failure/disable").await;
+    orders.ok(&format!("POST /reliable-messages/{}/resend", dead["id"])).await;
+    let closed = orders.ok(&format!("POST /reliable-messages/{}/close", unwanted["id"])).await;
+    assert_eq!(closed["messageStatus"], "CLOSED");
+    message(orders, second, "CONSUME_SUCCESS").await;
+    assert_eq!(point_status(orders, second).await, "GRANTED");
+    assert_points(points, 119, 2).await;
+}
+
+#[tokio::test]
+async fn the_flow_runs_with_no_broker() {
+    service::run_if_child().await;
+    let db = Db::empty().await;
+    let service = Service::start("--no-broker", &[("DATABASE_URL", &url_of(&db))]).await;
+    grant_fail_resend_and_close(&service, &service).await;
+
+    let amounts = [
+        "0", "0.009", "-1", "1.005", "1e30", "null", "true", r#""""#, r#""1.""#, r#""abc""#, "[1]",
+        "1,",
+    ];
+    for amount in amounts {
+        let (status, body) =
+            service.call("POST /orders", &format!(r#"{{"userId": 1, "amount": {amount}}}"#)).await;
+        assert!(status / 100 == 4 && body["error"].is_string(), "{amount}: {status} {body}");
+    }
+    assert_eq!(service.call("POST /orders", r#"{"amount": 1}"#).await.0, 422);
+    assert_eq!(db.number("SELECT COUNT(*) FROM orders").await, 3);
+    for line in [
+        "GET /orders/99",
+        "GET /messages/99",
+        "GET /messages/key/x",
+        "POST /reliable-messages/99/close",
+    ] {
+        assert_eq!(service.call(line, "").await.0, 404, "{line}");
+    }
+    let foreign = service.request("POST /test/consumer-failure/enable", "Origin: null\r\n", "");
+    assert_eq!(foreign.await.0, 403);
+}
+
+#[tokio::test]
+async fn it_will_not_listen_beyond_loopback_without_a_token() {
+    // With no database to open, it could not get as far as listening even if the check were gone.
+    let mut command =
+        service::command("--no-broker", &[("LISTEN_ON", "0.0.0.0"), ("DATABASE_URL", "")]);
+    let mut process = command.stderr(std::process::Stdio::piped()).spawn().unwrap();
+    let _input = process.stdin.take();
+    let output = in_time(process.wait_with_output()).await.unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("set ADMIN_TOKEN"));
+}
+
+/// One test, because the example's names are fixed and each start of a broker takes seconds.
+#[tokio::test]
+async fn two_services_grant_points_once_whatever_fails() {
+    let mut broker = PrivateBroker::new().await;
+    let (orders_db, points_db) = (Db::empty().await, Db::empty().await);
+    let (orders_url, points_url, amqp_url) =
+        (url_of(&orders_db), url_of(&points_db), broker.url.clone());
+    let environment = |points_url| {
+        [
+            ("DATABASE_URL", &*orders_url),
+            ("POINTS_DATABASE_URL", points_url),
+            ("AMQP_URL", &amqp_url),
+            ("ADMIN_TOKEN", TOKEN),
+        ]
+    };
+    let orders = Service::start("--only orders", &environment(&points_url)).await;
+    let points = Service::start("--only points", &environment(&points_url)).await;
+
+    for (service, line) in [
+        (&orders, "POST /reliable-messages/1/resend"),
+        (&orders, "POST /reliable-messages/1/close"),
+        (&points, "POST /test/consumer-failure/enable"),
+        (&points, "GET /test/consumer-failure"),
+        (&orders, "GET /dashboard"),
+        (&points, "GET /points-dashboard"),
+    ] {
+        assert_eq!(service.request(line, "", "").await.0, 401);
+        assert_eq!(service.request(line, "Authorization: Bearer wrong\r\n", "").await.0, 401);
+    }
+    grant_fail_resend_and_close(&orders, &points).await;
+    assert_eq!(points_db.count("status = 3 AND retry_count = 2").await, 1);
+    assert_eq!(orders_db.number("SELECT COUNT(*) FROM mq_audit").await, 2);
+
+    let first = message(&orders, 1, "CONSUME_SUCCESS").await;
+    assert_eq!(
+        [&first["exchangeName"], &first["routingKey"]],
+        ["reliable.order.exchange", "reliable.order.point.routing"]
+    );
+    assert!(first["confirmTime"].is_string());
+    let receipts = "topic = 'rabbitmq.receipts'";
+    let before = points_db.count(receipts).await;
+    let duplicate = Filter::from(first["id"].as_u64().unwrap()).group("rabbitmq");
+    admin::Admin::new(orders_db.pool.clone())
+        .await
+        .unwrap()
+        .replay(duplicate, &by())
+        .await
+        .unwrap();
+    points_db.wait_count(receipts, before + 1).await;
+    assert_points(&points, 119, 2).await;
+
+    broker.kill();
+    let mut waiting = Vec::new();
+    for _ in 0..5 {
+        waiting.push(order(&orders, "10").await);
+    }
+    wait_for(true, async || {
+        message(&orders, waiting[4], "WAIT_SEND").await["failReason"].is_string()
+    })
+    .await;
+    broker.start().await;
+    for order in waiting {
+        assert_eq!(message(&orders, order, "CONSUME_SUCCESS").await["retryCount"], 0);
+    }
+    assert_points(&points, 169, 7).await;
+    points_db.wait_count(&format!("{receipts} AND status <> 2"), 0).await;
+    drop(points);
+
+    // The proxy lets the feed's commit through and withholds the answer, so no ack can follow.
+    let proxy = Proxy::to(&points_db).await;
+    let mut proxied = url::Url::parse(&points_url).unwrap();
+    proxied.set_port(Some(proxy.pool.connect_options().get_port())).unwrap();
+    proxied.set_query(Some("ssl-mode=disabled"));
+    let points = Service::start("--only points", &environment(proxied.as_str())).await;
+    let (mut storing, committed) = (false, Gate::new());
+    let frozen = committed.clone();
+    proxy.rule(move |sql| {
+        storing |= sql.contains("INSERT INTO mq_receipt");
+        if frozen.is_cancelled() {
+            return Some(Fault::Swallow);
+        }
+        (storing && sql.contains("mq_probe; COMMIT")).then(|| (frozen.cancel(), Fault::LoseReply).1)
+    });
+    let last = order(&orders, "1000").await;
+    in_time(committed.cancelled()).await;
+    let stored = format!("dedup_key LIKE '%|ORDER_CREATED:{last}'");
+    points_db.wait_count(&format!("{stored} AND status = 0"), 1).await;
+    drop(points);
+    proxy.down();
+    let points = Service::start("--only points", &environment(&points_url)).await;
+    message(&orders, last, "CONSUME_SUCCESS").await;
+    let after = order(&orders, "1").await;
+    message(&orders, after, "CONSUME_SUCCESS").await;
+    assert_points(&points, 1170, 9).await;
+    assert_eq!(points_db.count(&stored).await, 1);
+    wait_for(9, async || {
+        orders_db.number("SELECT COUNT(*) FROM orders WHERE point_status = 'GRANTED'").await
+    })
+    .await;
+}

@@ -1,0 +1,14 @@
+//! The RabbitMQ bridge, against a real broker and a real database. `scripts/test` starts both.
+
+mod dead_letters;
+mod example;
+mod inbound;
+mod outages;
+mod outbound;
+mod receipts;
+mod support;
+
+// Compiled in, so that the processes which the tests start are never of an older build.
+#[allow(dead_code)]
+#[path = "../../examples/orders/main.rs"]
+mod orders_example;

@@ -1,0 +1,87 @@
+//! A broker that is short of memory, and one that is killed.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::support::private::PrivateBroker;
+use crate::support::*;
+
+/// One test, because each start of a broker takes seconds.
+#[tokio::test]
+async fn an_alarm_and_a_crash_use_no_retry_and_lose_nothing() {
+    let mut broker = PrivateBroker::new().await;
+    let (db, rabbit) = (Db::new().await, Rabbit::at(broker.url.clone()));
+    let queue = db.queue().await;
+    let topology = rabbit.topology().queue(BrokerQueue::quorum(rabbit.name("other")));
+    let bridge = Bridge::to(&queue, &rabbit.url).topology(topology).await.unwrap();
+    let forwarder = bridge.forward(&JOBS, rabbit.name("x")).await.unwrap();
+    connected(&bridge).await;
+
+    an_oversized_body_fails_alone(&db, &rabbit, &queue, &bridge).await;
+
+    let backlog = (0..10).map(|job| (job.to_string().into_bytes(), BasicProperties::default()));
+    rabbit.publish("", &rabbit.name("other"), backlog.collect()).await;
+    let alarm = ["set_vm_memory_high_watermark", "absolute", "1"];
+    broker.control(&alarm).await;
+    // The broker blocks a connection at its first publish, so this one is left with no confirm.
+    let mut count = 0;
+    wait_for(true, async || {
+        send(&queue, count).await;
+        count += 1;
+        !bridge.health().healthy
+    })
+    .await;
+    wait_problem(&bridge, "blocks publishers: low on memory").await;
+    let held = send(&queue, count).await;
+    let journey = reach(&forwarder, held, JourneyStatus::Waiting).await;
+    assert!(journey.reason.unwrap().contains("low on memory"));
+    // Ten deliveries get past a prefetch of two only if acks flow during the alarm.
+    bridge.feed(rabbit.name("other"), &OTHER).prefetch(2).await.unwrap();
+    db.wait_count("topic = 'other'", 10).await;
+    broker.control(&["set_vm_memory_high_watermark", "0.6"]).await;
+    db.wait_count("topic = 'jobs' AND status = 2", count + 1).await;
+    connected(&bridge).await;
+
+    broker.control(&alarm).await;
+    count += 1;
+    wait_for(true, async || {
+        send(&queue, count).await;
+        count += 1;
+        !bridge.health().healthy
+    })
+    .await;
+    assert!(db.count("topic = 'jobs' AND status <> 2").await > 0);
+    broker.kill();
+    wait_problem(&bridge, "cannot connect to the broker").await;
+    let waiting = send_range(&queue, count..count + 20).await;
+    count += 20;
+    let shown =
+        format!("id = {} AND failures LIKE '%cannot connect to the broker%'", waiting[0].id);
+    db.wait_count(&shown, 1).await;
+
+    broker.start().await;
+    db.wait_count("topic = 'jobs' AND status = 2 AND retry_count = 0", count).await;
+    let everything =
+        |taken: &[_]| taken.iter().map(job).collect::<HashSet<_>>().len() as u64 == count;
+    let mut ids = HashMap::new();
+    for delivery in rabbit.take_until("q", everything).await {
+        let id = delivery.properties.message_id().clone().unwrap();
+        assert_eq!(*ids.entry(job(&delivery)).or_insert(id.clone()), id);
+    }
+    rabbit
+        .publish("", &rabbit.name("other"), vec![(b"99".to_vec(), BasicProperties::default())])
+        .await;
+    db.wait_count("topic = 'other' AND payload = '99'", 1).await;
+    in_time(queue.shutdown()).await;
+    in_time(bridge.shutdown()).await;
+}
+
+async fn an_oversized_body_fails_alone(db: &Db, rabbit: &Rabbit, queue: &Queue, bridge: &Bridge) {
+    let mut tx = queue.begin().await.unwrap();
+    let bodies = [1, 2 << 20, 1].map(|bytes| Raw(vec![b'x'; bytes]));
+    let sent = queue.send_batch(&mut tx, &BYTES, &bodies).await.unwrap();
+    tx.commit().await.unwrap();
+    bridge.forward(&BYTES, "").routing_key(rabbit.name("dlq")).retry([ms(1)]).await.unwrap();
+    db.wait_count("status = 2 AND retry_count = 0", 2).await;
+    db.wait_status(DEAD, 1).await;
+    assert!(db.failures(sent[1].id).await[0].contains("larger than configured max size"));
+}

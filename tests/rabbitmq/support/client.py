@@ -1,0 +1,28 @@
+"""A client that shares no code with the bridge. It reads one request and prints its answer."""
+
+import json
+import os
+import sys
+
+import pika
+
+request = json.load(sys.stdin)
+connection = pika.BlockingConnection(pika.URLParameters(os.environ["AMQP_URL"]))
+channel = connection.channel()
+channel.confirm_delivery()
+answer = None
+
+if "publish" in request:
+    properties = pika.BasicProperties(**request["properties"])
+    channel.basic_publish(request["publish"], request["key"], request["body"], properties, mandatory=True)
+else:
+    method, properties, body = next(channel.consume(request["consume"], inactivity_timeout=20))
+    headers = properties.headers
+    if "outcome" in request:
+        receipt = {"receipt_id": headers["mq-receipt-id"], "resend": headers["mq-resend"], **request["outcome"]}
+        channel.basic_publish("", headers["mq-receipt-to"], json.dumps(receipt), mandatory=True)
+    channel.basic_ack(method.delivery_tag)
+    answer = {"body": body.decode(), "key": method.routing_key, **vars(properties)}
+
+connection.close()
+json.dump(answer, sys.stdout)
