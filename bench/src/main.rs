@@ -1,5 +1,6 @@
 //! Measures reliable-mq beside the per-row design and bare SQL. Run it with `scripts/bench`.
 
+mod broker;
 mod database;
 mod designs;
 mod options;

@@ -37,7 +37,8 @@ impl Keys {
         let outgoing = Outgoing::new(order);
         match self {
             Self::None => outgoing,
-Self::Priority => outgoing.priority([Priority::High, Priority::Normal, Priority::Low][order.number % 3]),
+            Self::Priority => outgoing
+                .priority([Priority::High, Priority::Normal, Priority::Low][order.number % 3]),
             Self::Dedup => outgoing.dedup_key(format!("order:{}", order.number)),
             Self::Ordering => {
                 outgoing.ordering_key(format!("account-{}", order.number % ORDERING_KEYS))

@@ -1,6 +1,7 @@
 //! The list of workloads, and the words in which each names its contenders and targets.
 
 mod batch;
+mod bridge;
 mod bulk;
 mod crowded;
 mod drain;
@@ -48,6 +49,8 @@ pub fn all() -> Vec<Workload> {
         keyed::bulk(),
         exactly_once::workload(),
         batch::workload(),
+        bridge::outbound(),
+        bridge::inbound(),
         limits::workload(),
         stats::workload(),
     ]
