@@ -8,7 +8,7 @@ mod points;
 mod settings;
 mod wiring;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use axum::Router;
 use reliable_mq::Queue;
 use reliable_mq::dashboard::Dashboard;
@@ -33,6 +33,16 @@ pub(crate) async fn run(arguments: Vec<String>) -> Result<()> {
 
     if let Some(url) = &settings.orders_database {
         let (pool, queue) = open(url).await.context("cannot open the orders database")?;
+        // Both modes would grant each order's points, each in its own ledger.
+        let other = if broker.is_some() { wiring::POINTS_GROUP } else { "rabbitmq" };
+        let stats = queue.admin().stats().await?;
+        let mixed = stats.iter().any(|stats| {
+            stats.topic == wiring::ORDER_CREATED.name() && stats.group.as_deref() == Some(other)
+        });
+        ensure!(
+            !mixed,
+            "the orders database has group {other}, of the other mode: use another database"
+        );
         let forwarder = match broker {
             Some(broker) => Some(wiring::send_orders(&queue, broker).await?),
             None => None,

@@ -164,7 +164,8 @@ impl Forward {
         messages: Vec<Message<Raw>>,
     ) -> Result<Vec<Result<(), Failure>>, Failure> {
         let (publisher, store) = (self.shared.publisher(), &self.shared.store);
-        let session = publisher.session(messages.len()).await?;
+        let session =
+            publisher.session(messages.iter().map(|each| each.payload.len()).collect()).await?;
         let unrecorded = |error| postpone(format!("the journey cannot be recorded: {error}"));
         let ids: Vec<u64> = messages.iter().map(|message| message.id).collect();
         let mut trips = HashMap::new();

@@ -18,6 +18,9 @@ const POSTPONEMENT: Duration = Duration::from_secs(1);
 /// In an outage a batch is held this long for each of its messages. That keeps a large backlog from
 /// going round and round in the database, and leaves a small one pending, where it can be closed.
 const HOLD: Duration = Duration::from_millis(10);
+/// And as long again for each of these, since the binary log repeats the payload in every round.
+const HOLD_BYTES: usize = 256;
+const LONGEST_HOLD: Duration = Duration::from_secs(45);
 /// lapin has no event for some of the ways in which a connection ends.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -104,9 +107,10 @@ impl Publisher {
         format!("the connection to the broker was lost{cause}")
     }
 
-    /// The session, or why there is none for a batch of `count` messages.
-    pub(super) async fn session(&self, count: usize) -> Result<Arc<Session>, Failure> {
-        let hold = HOLD * u32::try_from(count).unwrap_or(u32::MAX);
+    /// The session, or why there is none for a batch of messages of these sizes.
+    pub(super) async fn session(&self, sizes: Vec<usize>) -> Result<Arc<Session>, Failure> {
+        let weight: usize = sizes.iter().map(|bytes| 1 + bytes / HOLD_BYTES).sum();
+        let hold = (HOLD * u32::try_from(weight).unwrap_or(u32::MAX)).min(LONGEST_HOLD);
         self.link.recovery(if self.link.is_starting() { POSTPONEMENT * 5 } else { hold }).await;
         match (self.link.problem(), self.session.lock().clone()) {
             (None, Some(session)) => Ok(session),
@@ -137,7 +141,8 @@ impl Publisher {
         &self,
         prepared: Vec<Result<Publication, Failure>>,
     ) -> Vec<Result<(), Failure>> {
-        match self.session(prepared.len()).await {
+        let sizes = prepared.iter().map(|each| each.as_ref().map_or(0, |each| each.body.len()));
+        match self.session(sizes.collect()).await {
             Ok(session) => self.publish(&session, prepared).await,
             Err(failure) => vec![Err(failure); prepared.len()],
         }

@@ -20,6 +20,7 @@ use crate::store::{Owed, Party};
 use crate::{Error, Failure, Message, Raw};
 
 const INTERVAL: Duration = Duration::from_millis(200);
+const GONE: &str = "the consumer has purged its record, so the outcome is unknown";
 
 #[derive(Serialize, Deserialize)]
 struct Addressed {
@@ -118,8 +119,8 @@ fn write(owed: &Owed) -> Vec<u8> {
         receipt_id: owed.receipt_id.clone(),
         resend: owed.resend,
         outcome: if done { Outcome::Done } else { Outcome::Dead },
-        reason: (!done).then(|| owed.reason.clone()),
-        at: Some(format_rfc3339_micros(owed.at).to_string()),
+        reason: (!done).then(|| owed.status.map_or(GONE, |_| &owed.reason).to_owned()),
+        at: owed.status.map(|_| format_rfc3339_micros(owed.at).to_string()),
     };
     serde_json::to_vec(&Addressed { to: owed.reply_to.clone(), receipt }).unwrap_or_default()
 }

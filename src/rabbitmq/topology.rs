@@ -37,6 +37,7 @@ pub struct BrokerQueue {
     quorum: bool,
     bindings: Vec<(String, String)>,
     dead_letter: Option<[String; 3]>,
+    single_consumer: bool,
 }
 
 impl Exchange {
@@ -66,7 +67,13 @@ impl Exchange {
 impl BrokerQueue {
     /// A replicated queue.
     pub fn quorum(name: impl Into<String>) -> Self {
-        Self { name: name.into(), quorum: true, bindings: Vec::new(), dead_letter: None }
+        Self {
+            name: name.into(),
+            quorum: true,
+            bindings: Vec::new(),
+            dead_letter: None,
+            single_consumer: false,
+        }
     }
 
     /// A queue on one node.
@@ -90,6 +97,11 @@ impl BrokerQueue {
         Self { dead_letter: Some([exchange.into(), queue.into(), routing_key.into()]), ..self }
     }
 
+    /// Delivers to one feed at a time, with the others standing by, which keeps the queue's order.
+    pub fn single_active_consumer(self) -> Self {
+        Self { single_consumer: true, ..self }
+    }
+
     fn arguments(&self) -> FieldTable {
         let mut texts = vec![("x-queue-type", if self.quorum { "quorum" } else { "classic" })];
         if let Some([exchange, _, key]) = &self.dead_letter {
@@ -106,6 +118,9 @@ impl BrokerQueue {
             }
         }
         let mut arguments = table(texts);
+        if self.single_consumer {
+            arguments.insert("x-single-active-consumer".into(), AMQPValue::Boolean(true));
+        }
         if self.quorum && self.dead_letter.is_none() {
             arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(NO_DELIVERY_LIMIT));
         }

@@ -148,3 +148,30 @@ async fn a_deleted_queue_is_declared_and_consumed_again() {
     rabbit.publish_jobs([(1, with_id("1"))]).await;
     db.wait_count("TRUE", 1).await;
 }
+
+#[tokio::test]
+async fn a_single_active_consumer_keeps_the_order_over_two_feeds() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    for _ in 0..2 {
+        let single = BrokerQueue::quorum(rabbit.name("q"))
+            .bind(rabbit.name("x"), "#")
+            .single_active_consumer();
+        let topology = Topology::new().exchange(Exchange::topic(rabbit.name("x"))).queue(single);
+        let bridge = Bridge::to(&db.queue().await, &rabbit.url).topology(topology).await.unwrap();
+        bridge.feed(rabbit.name("q"), &JOBS).prefetch(20).await.unwrap();
+        connected(&bridge).await;
+    }
+    rabbit.publish_jobs((0..300).map(|job| (job, BasicProperties::default()))).await;
+    db.wait_count("TRUE", 300).await;
+    assert_eq!(db.numbers("SELECT payload FROM mq_message ORDER BY id").await, range(300));
+}
+
+#[tokio::test]
+async fn a_delivery_that_cannot_be_parsed_is_named_as_the_problem() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    let bridge = fed(&rabbit, &db.queue().await).await;
+    let request = json!({ "publish": rabbit.name("x"), "key": "jobs", "body": "7", "properties": {}, "binary_id": true });
+    rabbit.pika(request).await;
+    wait_problem(&bridge, "not UTF-8").await;
+    assert_eq!(db.count("TRUE").await, 0);
+}

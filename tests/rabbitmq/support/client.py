@@ -14,6 +14,8 @@ answer = None
 
 if "publish" in request:
     properties = pika.BasicProperties(**request["properties"])
+    if request.get("binary_id"):
+        properties.message_id = b"\xff\xfe"
     channel.basic_publish(request["publish"], request["key"], request["body"], properties, mandatory=True)
 else:
     method, properties, body = next(channel.consume(request["consume"], inactivity_timeout=20))
