@@ -1,12 +1,12 @@
 //! Deleting done and closed messages that are past their retention.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use sqlx::MySqlConnection;
 
-use super::lane::ONE_ROW;
-use super::sql::{Hex, NOW_MICROS, execute, fetch, get, list, literal, text, with_json};
-use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, pins};
+use super::sql::{Hex, execute, fetch, get, list, literal, text, with_json};
+use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, pins, scan};
 use crate::limits::fitting;
 use crate::time::Micros;
 
@@ -28,27 +28,25 @@ struct Finished {
 impl Store {
     pub(crate) async fn expired(&self) -> sqlx::Result<Vec<Expired>> {
         // Messages that ended before they had a group stay as long as any group keeps its own.
-        let sql = format!(
-            "SELECT g.topic, g.id, k.kind, {NOW_MICROS} - CAST(g.retention_ms AS SIGNED) * 1000, (
-                SELECT lane_at + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
-                WHERE m.topic = g.topic AND m.lane = g.id * 16 + k.kind
-                ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
-            FROM (SELECT topic, id, retention_ms FROM mq_group
-                UNION ALL SELECT topic, 0, MAX(retention_ms) FROM mq_group GROUP BY topic) g
-            CROSS JOIN (SELECT {done} AS kind UNION ALL SELECT {closed}) k",
-            done = Kind::Done,
-            closed = Kind::Closed,
-        );
-        let mut expired = Vec::new();
+        let sql = "SELECT topic, id, retention_ms FROM mq_group
+            UNION ALL SELECT topic, 0, MAX(retention_ms) FROM mq_group GROUP BY topic";
+        let mut lanes = Vec::new();
         for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
-            let cutoff = Micros(get(&row, 3)?);
-            let first = get::<Option<i64>>(&row, 4)?.map(Micros);
-            if let Some(first) = first.filter(|first| *first <= cutoff) {
-                let done = get::<u8>(&row, 2)? == Kind::Done as u8;
-                let kind = if done { Kind::Done } else { Kind::Closed };
-                let lane = Lane::new(&text(&row, 0)?.into(), GroupId(get(&row, 1)?), kind);
-                let from = Position::at(first);
-                expired.push(Expired { lane, from, cutoff });
+            let (topic, group) = (text(&row, 0)?.into(), GroupId(get(&row, 1)?));
+            let retention = Duration::from_millis(get(&row, 2)?);
+            lanes.extend(
+                [Kind::Done, Kind::Closed].map(|kind| (Lane::new(&topic, group, kind), retention)),
+            );
+        }
+        let mut expired = Vec::new();
+        for lanes in lanes.chunks(2000) {
+            let asked: Vec<&Lane> = lanes.iter().map(|(lane, _)| lane).collect();
+            let found = self.work.run(|conn| Box::pin(scan::heads(conn, &asked, "TRUE"))).await?;
+            for ((lane, retention), first) in lanes.iter().zip(found.firsts) {
+                let cutoff = found.now.minus(*retention);
+                if let Some(first) = first.filter(|first| *first <= cutoff) {
+                    expired.push(Expired { lane: lane.clone(), from: Position::at(first), cutoff });
+                }
             }
         }
         Ok(expired)

@@ -46,7 +46,8 @@ pub(super) async fn heads(
     lanes: &[&Lane],
     condition: &str,
 ) -> sqlx::Result<Firsts> {
-    // Ordering by the whole prefix of the index keeps the subquery from sorting.
+    // Ordering by the whole prefix of the index keeps the subquery from sorting. MariaDB sorts all
+    // the same if the lane is computed from two outer tables.
     let sql = format!(
         "SELECT j.n - 1, {NOW_MICROS}, (
             SELECT lane_at + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)

@@ -236,10 +236,19 @@ async fn claims_and_lists_read_few_rows_though_statistics_froze_on_an_empty_tabl
     let db = Db::new().await;
     db.run("ALTER TABLE mq_message STATS_PERSISTENT = 1, STATS_AUTO_RECALC = 0; ANALYZE TABLE mq_message").await;
     let proxy = Proxy::to(&db).await;
-    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    let queue = db.queue_on(proxy.pool.clone(), |config| config.purge_interval = ms(200)).await;
     db.plant(60_000, "topic, payload, status", "'jobs', n, IF(n < 30000, 2, 0)").await;
     let seen = record(queue.subscribe(&JOBS)).await;
     seen.reach(1500).await;
+    let purged = async || {
+        queue
+            .health()
+            .await
+            .loops
+            .iter()
+            .any(|each| each.name == "purge" && each.last_success.is_some())
+    };
+    wait_for(true, purged).await;
     queue.shutdown().await;
 
     let done = admin::Filter::new().status(admin::Status::Done);
