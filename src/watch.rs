@@ -207,10 +207,13 @@ impl Watch {
     /// Takes a scan's answer. `rest` is how long the head should be left alone.
     pub(crate) fn scanned(&self, probe: Probe, first: Option<Micros>, now: Micros, rest: Duration) {
         let mut state = self.state.lock();
-        if probe.floor.is_none() {
-            state.rest_head_until = Instant::now() + rest;
-        }
         let overlapped = state.turn != probe.turn || probe.turn % 2 == 1;
+        if probe.floor.is_none() {
+            // A lane that is being drained has work anyway, so its head matters less.
+            let longer =
+                if overlapped { (rest * 3).min(Duration::from_secs(1)) } else { Duration::ZERO };
+            state.rest_head_until = Instant::now() + rest.max(longer);
+        }
         if !overlapped {
             state.floor = first.unwrap_or(now).min(now.minus(SLACK));
         }

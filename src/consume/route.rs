@@ -5,9 +5,11 @@
 use std::sync::Arc;
 
 use super::feed::Feed;
-use super::sizer::{BATCH_ROWS, Sizer};
+use super::sizer::Sizer;
 use crate::store::Kind;
 use crate::watch::Watch;
+
+const BATCH_ROWS: usize = 1000;
 
 pub(super) async fn route(feed: Arc<Feed>) {
     let mut direct = feed.direct.subscribe();

@@ -2,7 +2,7 @@
 
 use crate::store::{Position, Progress, Window};
 
-pub(super) const BATCH_ROWS: usize = 1000;
+pub(super) const BATCH_ROWS: usize = 2000;
 pub(super) const BATCH_BYTES: usize = 4 << 20;
 
 #[derive(Debug)]

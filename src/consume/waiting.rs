@@ -12,7 +12,7 @@ use crate::store::Row;
 
 /// Claim ahead only what the handlers will start within this time.
 const HORIZON: Duration = Duration::from_millis(100);
-const MOST_AHEAD: usize = 2000;
+const MOST_AHEAD: usize = 4000;
 /// A message that has not started after this long is given back, for other instances to take.
 pub(super) const PATIENCE: Duration = Duration::from_millis(500);
 

@@ -266,7 +266,7 @@ async fn claims_and_lists_read_few_rows_though_statistics_froze_on_an_empty_tabl
         let counters = conn.fetch_all("SHOW SESSION STATUS LIKE 'Handler_read%'").await.unwrap();
         let value = |row| sqlx::Row::get_unchecked::<&str, _>(row, 1).parse::<u64>().unwrap();
         let after: u64 = counters.iter().map(value).sum();
-        assert!(before == 0 || after - before < 8000, "{} rows for {sql}", after - before);
+        assert!(before == 0 || after - before < 15_000, "{} rows for {sql}", after - before);
         before = after;
     }
 }
