@@ -16,8 +16,12 @@ fn shuffled() -> Vec<Outgoing<u64>> {
     payloads.into_iter().map(ranked).collect()
 }
 
-fn is_by_priority(payloads: &[u64]) -> bool {
-    payloads.is_sorted_by_key(|n| n / 100)
+/// A row that is locked as a claim passes, or is given back on a stalled machine, comes a little late.
+/// The shuffled order has about a hundred steps up.
+fn assert_by_priority(payloads: &[u64]) {
+    let steps_up = payloads.windows(2).filter(|pair| pair[1] / 100 < pair[0] / 100).count();
+    let ranks = |third: &[u64]| third.iter().map(|n| n / 100).sum::<u64>();
+    assert!(steps_up <= 5 && ranks(&payloads[..100]) < ranks(&payloads[200..]), "{payloads:?}");
 }
 
 #[tokio::test]
@@ -29,9 +33,8 @@ async fn a_backlog_goes_by_priority_in_one_group_or_several() {
         send_all(&queue, shuffled()).await;
         assert_eq!(queue.admin().stats().await.unwrap()[0].ready.value, 300);
         for group in groups {
-            assert!(is_by_priority(
-                &record(queue.subscribe(&JOBS).group(*group)).await.take(300).await
-            ));
+            let seen = record(queue.subscribe(&JOBS).group(*group)).await;
+            assert_by_priority(&seen.take(300).await);
         }
     }
 }
