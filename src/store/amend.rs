@@ -83,10 +83,11 @@ impl Store {
         if due.is_none() && keyed {
             // In the same packet, which the server finishes even if this future is dropped. The mark
             // keeps it from looking for a key that another cancel took, which would lock a gap.
+            // It is part of the key, because MySQL would read the key before it checks a condition.
             sql += &format!(
                 "; {prefix}DELETE d FROM {BY_ID} STRAIGHT_JOIN mq_dedup d FORCE INDEX (PRIMARY)
-                ON d.topic = mq_message.topic AND d.dedup_key = mq_message.dedup_key
-                WHERE {row} AND {mark} AND d.message_id = {id}"
+                ON d.topic = mq_message.topic AND d.dedup_key = IF({mark}, mq_message.dedup_key, NULL)
+                WHERE {row} AND d.message_id = {id}"
             );
         }
         if execute(conn, sql).await? > 0 {
