@@ -7,6 +7,7 @@ use lapin::{Connection, ConnectionProperties};
 use tokio::time::timeout;
 
 use super::Topology;
+use super::dial::dial;
 use crate::Error;
 
 /// lapin waits for ever, and a blocked or vanished broker sends nothing.
@@ -36,7 +37,7 @@ impl Broker {
     /// Connects and declares the topology. `name` is what the broker's tools show.
     pub(super) async fn connect(&self, name: &str) -> Result<Connection, String> {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
-        let connect = Connection::connect_uri(self.uri.clone(), properties);
+        let connect = dial(self.uri.clone(), properties);
         let connection = ask("cannot connect to the broker", connect).await?;
         let declare = async { self.topology.declare(&connection.create_channel().await?).await };
         ask("cannot declare the topology", declare).await?;

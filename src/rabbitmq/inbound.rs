@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::outbound::{CONTENT_ENCODING, CONTENT_TYPE, ORDERING_KEY, ORIGIN, SENT_AT};
+use super::repair;
 use crate::limits::KEY_BYTES;
 use crate::{Headers, Outgoing, Raw};
 
@@ -25,9 +26,9 @@ pub(super) fn header<'a>(delivery: &'a Delivery, name: &str) -> Option<Cow<'a, s
 /// A string as it is, and any other value as JSON.
 pub(super) fn text(value: &AMQPValue) -> Cow<'_, str> {
     match value {
-        AMQPValue::LongString(text) => String::from_utf8_lossy(text.as_bytes()),
+        AMQPValue::LongString(text) => repair::text(text.as_bytes()),
         AMQPValue::ShortString(text) => text.as_str().into(),
-        AMQPValue::ByteArray(bytes) => String::from_utf8_lossy(bytes.as_slice()),
+        AMQPValue::ByteArray(bytes) => repair::text(bytes.as_slice()),
         other => to_json(other).to_string().into(),
     }
 }
@@ -77,7 +78,7 @@ fn dedup_key<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     if key.len() <= KEY_BYTES {
         return key;
     }
-    Sha256::digest(key).iter().map(|byte| format!("{byte:02x}")).collect()
+    repair::hex(&Sha256::digest(key))
 }
 
 /// The properties that a handler may want, under the names of their headers.

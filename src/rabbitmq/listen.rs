@@ -1,7 +1,6 @@
 //! Consuming a broker queue: a delivery is acknowledged only once the database has it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -9,7 +8,7 @@ use futures_util::StreamExt;
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicRejectOptions};
 use lapin::types::ShortString;
-use lapin::{Channel, Connection, ErrorKind};
+use lapin::{Channel, Connection};
 
 use super::bridge::Shared;
 use super::broker::{self, ask};
@@ -23,9 +22,6 @@ pub(super) const PREFETCH: u16 = 1000;
 const BATCH_BYTES: usize = 8 << 20;
 /// How long a batch that is being stored gets at shutdown. Without its ack it is delivered again.
 const GRACE: Duration = Duration::from_secs(2);
-
-const UNREADABLE: &str = "a delivery cannot be parsed, as when its message id or another short \
-    property is not UTF-8: take it off the queue with another client";
 
 /// Where deliveries go.
 #[async_trait]
@@ -58,9 +54,6 @@ impl<S: Sink> Listener<S> {
     async fn run(self, link: Arc<Link>) {
         let Shared { broker, stop, origin, .. } = &*self.shared;
         let name = format!("{origin} {}", link.name);
-        // lapin ends the connection on a delivery that it cannot parse, which requeues all that was
-        // prefetched. So from then on deliveries come one by one, and it costs its neighbours nothing.
-        let wary = AtomicBool::new(false);
         while let Some(connected) = stop.run_until_cancelled(broker.connect(&name)).await {
             let problem = match connected {
                 Err(problem) => problem,
@@ -70,7 +63,7 @@ impl<S: Sink> Listener<S> {
                         tokio::time::sleep(GRACE).await;
                     };
                     let ended = tokio::select! {
-                        ended = self.consume(&connection, &link, &wary) => ended,
+                        ended = self.consume(&connection, &link) => ended,
                         () = grace => Ok(()),
                     };
                     broker::close(&connection).await;
@@ -83,37 +76,23 @@ impl<S: Sink> Listener<S> {
     }
 
     /// Returns `Ok` when the bridge stops.
-    async fn consume(
-        &self,
-        connection: &Connection,
-        link: &Link,
-        wary: &AtomicBool,
-    ) -> Result<(), String> {
-        let prefetch = if wary.load(Relaxed) { 1 } else { self.prefetch };
+    async fn consume(&self, connection: &Connection, link: &Link) -> Result<(), String> {
         let subscribe = async {
             let channel = connection.create_channel().await?;
-            channel.basic_qos(prefetch, Default::default()).await?;
+            channel.basic_qos(self.prefetch, Default::default()).await?;
             let (queue, (tag, options, arguments)) =
                 (ShortString::truncated(&self.queue), Default::default());
             let consumer = channel.basic_consume(queue, tag, options, arguments).await?;
             Ok((channel, consumer))
         };
         let (channel, consumer) = ask("cannot subscribe", subscribe).await?;
-        if !wary.load(Relaxed) {
-            link.up();
-        }
+        link.up();
         // Half, so that one batch arrives while another is stored.
         let mut batches = consumer.ready_chunks(usize::from(self.prefetch).div_ceil(2));
         while let Some(batch) = self.shared.stop.run_until_cancelled(batches.next()).await {
             let batch = batch.ok_or("the broker ended the subscription")?;
             let batch: lapin::Result<Vec<Delivery>> = batch.into_iter().collect();
-            let batch = batch.map_err(|error| match error.kind() {
-                ErrorKind::ParsingError(_) => {
-                    wary.store(true, Relaxed);
-                    UNREADABLE.to_owned()
-                }
-                _ => format!("the subscription was lost: {error}"),
-            })?;
+            let batch = batch.map_err(|error| format!("the subscription was lost: {error}"))?;
             for part in split(&batch, |delivery| delivery.data.len(), BATCH_BYTES, |count| count) {
                 self.settle(&channel, link, &batch[part]).await?;
             }

@@ -5,6 +5,7 @@ mod bridge;
 mod broker;
 mod confirm;
 mod dead_letters;
+mod dial;
 mod feed;
 mod forward;
 mod inbound;
@@ -14,7 +15,9 @@ mod listen;
 mod outbound;
 mod publisher;
 mod receipt;
+mod repair;
 mod report;
+mod stream;
 mod topology;
 mod track;
 

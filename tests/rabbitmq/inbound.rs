@@ -22,7 +22,8 @@ async fn another_clients_message_arrives_with_its_headers() {
     let headers =
         json!({ "traceparent": "t", "count": 3, "nested": { "list": [true, "é", null] } });
     let properties = json!({ "message_id": "42", "app_id": "shop", "content_type": "text/json", "headers": headers });
-    rabbit.pika(json!({ "publish": rabbit.name("x"), "key": "jobs", "body": "7", "properties": properties })).await;
+    let message = json!({ "key": "jobs", "body": "7", "properties": properties });
+    rabbit.pika(json!({ "publish": rabbit.name("x"), "messages": [message] })).await;
 
     let (payload, key, headers) = seen.take(1).await.remove(0);
     assert_eq!((payload, key.as_deref()), (7, Some("shop|42")));
@@ -164,14 +165,4 @@ async fn a_single_active_consumer_keeps_the_order_over_two_feeds() {
     rabbit.publish_jobs((0..300).map(|job| (job, BasicProperties::default()))).await;
     db.wait_count("TRUE", 300).await;
     assert_eq!(db.numbers("SELECT payload FROM mq_message ORDER BY id").await, range(300));
-}
-
-#[tokio::test]
-async fn a_delivery_that_cannot_be_parsed_is_named_as_the_problem() {
-    let (db, rabbit) = (Db::new().await, Rabbit::new());
-    let bridge = fed(&rabbit, &db.queue().await).await;
-    let request = json!({ "publish": rabbit.name("x"), "key": "jobs", "body": "7", "properties": {}, "binary_id": true });
-    rabbit.pika(request).await;
-    wait_problem(&bridge, "not UTF-8").await;
-    assert_eq!(db.count("TRUE").await, 0);
 }

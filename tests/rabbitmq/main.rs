@@ -1,5 +1,6 @@
 //! The RabbitMQ bridge, against a real broker and a real database. `scripts/test` starts both.
 
+mod binary;
 mod dead_letters;
 mod example;
 mod inbound;

@@ -6,6 +6,16 @@ import sys
 
 import pika
 
+
+def binary(value):
+    """Turns each text that begins with 0x into bytes, names included."""
+    if isinstance(value, dict):
+        return {binary(name): binary(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [binary(item) for item in value]
+    return bytes.fromhex(value[2:]) if isinstance(value, str) and value.startswith("0x") else value
+
+
 request = json.load(sys.stdin)
 connection = pika.BlockingConnection(pika.URLParameters(os.environ["AMQP_URL"]))
 channel = connection.channel()
@@ -13,10 +23,9 @@ channel.confirm_delivery()
 answer = None
 
 if "publish" in request:
-    properties = pika.BasicProperties(**request["properties"])
-    if request.get("binary_id"):
-        properties.message_id = b"\xff\xfe"
-    channel.basic_publish(request["publish"], request["key"], request["body"], properties, mandatory=True)
+    for message in binary(request["messages"]):
+        properties = pika.BasicProperties(**message["properties"])
+        channel.basic_publish(request["publish"], message["key"], message["body"], properties, mandatory=True)
 else:
     method, properties, body = next(channel.consume(request["consume"], inactivity_timeout=20))
     headers = properties.headers
