@@ -8,7 +8,8 @@ use lapin::message::Delivery;
 
 use super::bridge::Shared;
 use super::listen::{Listener, PREFETCH, Sink};
-use super::{inbound, receipt, report};
+use super::receipt::Request;
+use super::{inbound, report};
 use crate::limits::check_count;
 use crate::store::Party;
 use crate::{Error, Raw, Sent, Topic, Tx};
@@ -109,11 +110,17 @@ impl Sink for Feed {
         let mut tx = self.shared.queue.begin().await?;
         let results = self.send(&mut tx, deliveries).await?;
         if let Some(party) = &self.reporter {
-            let stored = deliveries.iter().zip(&results);
-            let debts =
-                stored.filter_map(|(delivery, sent)| receipt::debt(delivery, sent.as_ref().ok()?));
-            let (debts, topic) = (debts.collect(), report::party(&self.shared).topic);
+            let topic = report::party(&self.shared).topic;
+            let (mut debts, mut refusals) = (Vec::new(), Vec::new());
+            for (delivery, result) in deliveries.iter().zip(&results) {
+                let Some(request) = Request::of(delivery) else { continue };
+                match result {
+                    Ok(sent) => debts.push(request.debt(sent)),
+                    Err(reason) => refusals.push((topic.clone(), report::refusal(request, reason))),
+                }
+            }
             self.shared.store.owe(&mut tx, party, &topic, debts).await?;
+            self.shared.store.post(&mut tx, &refusals).await?;
         }
         tx.commit().await?;
         Ok(results.into_iter().map(Result::err).collect())

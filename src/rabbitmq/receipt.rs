@@ -42,16 +42,28 @@ pub(super) fn request(headers: &mut FieldTable, queue: &str, trip: &Trip) {
     headers.insert(RESEND.into(), AMQPValue::LongLongInt(trip.resend.into()));
 }
 
-/// The delivery's request for a receipt, if it makes one that can be met.
-pub(super) fn debt(delivery: &Delivery, sent: &Sent) -> Option<Debt> {
-    let name = |name| header(delivery, name).filter(|text| (1..=255).contains(&text.len()));
-    Some(Debt {
-        id: sent.id,
-        duplicate: sent.duplicate,
-        receipt_id: name(RECEIPT_ID)?.into_owned(),
-        reply_to: name(RECEIPT_TO)?.into_owned(),
-        resend: header(delivery, RESEND).and_then(|text| text.parse().ok()).unwrap_or(0),
-    })
+/// A delivery's request for a receipt.
+pub(super) struct Request {
+    pub(super) receipt_id: String,
+    pub(super) reply_to: String,
+    pub(super) resend: u32,
+}
+
+impl Request {
+    /// `None` unless the delivery makes one that can be met.
+    pub(super) fn of(delivery: &Delivery) -> Option<Self> {
+        let name = |name| header(delivery, name).filter(|text| (1..=255).contains(&text.len()));
+        Some(Self {
+            receipt_id: name(RECEIPT_ID)?.into_owned(),
+            reply_to: name(RECEIPT_TO)?.into_owned(),
+            resend: header(delivery, RESEND).and_then(|text| text.parse().ok()).unwrap_or(0),
+        })
+    }
+
+    pub(super) fn debt(self, sent: &Sent) -> Debt {
+        let Self { receipt_id, reply_to, resend } = self;
+        Debt { id: sent.id, duplicate: sent.duplicate, receipt_id, reply_to, resend }
+    }
 }
 
 /// The receipt in a body, or why there is none.

@@ -13,7 +13,7 @@ use super::confirm::Publication;
 use super::forward::{self, BATCH};
 use super::link::Link;
 use super::outbound::{self, JSON, short};
-use super::receipt::{Outcome, Receipt};
+use super::receipt::{Outcome, Receipt, Request};
 use crate::admin::{By, Filter, Status};
 use crate::failure::describe;
 use crate::store::{Owed, Party};
@@ -122,5 +122,16 @@ fn write(owed: &Owed) -> Vec<u8> {
         reason: (!done).then(|| owed.status.map_or(GONE, |_| &owed.reason).to_owned()),
         at: owed.status.map(|_| format_rfc3339_micros(owed.at).to_string()),
     };
-    serde_json::to_vec(&Addressed { to: owed.reply_to.clone(), receipt }).unwrap_or_default()
+    address(owed.reply_to.clone(), receipt)
+}
+
+/// The message that reports a delivery which cannot be stored.
+pub(super) fn refusal(request: Request, reason: &str) -> Vec<u8> {
+    let Request { receipt_id, reply_to, resend } = request;
+    let reason = Some(format!("the consumer cannot store it: {reason}"));
+    address(reply_to, Receipt { receipt_id, resend, outcome: Outcome::Dead, reason, at: None })
+}
+
+fn address(to: String, receipt: Receipt) -> Vec<u8> {
+    serde_json::to_vec(&Addressed { to, receipt }).unwrap_or_default()
 }

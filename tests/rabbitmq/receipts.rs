@@ -171,3 +171,45 @@ async fn every_message_is_reported_past_stuck_ones_by_two_instances() {
     to.wait_count("TRUE", 599).await;
     assert_eq!(to.number("SELECT COUNT(*) FROM mq_receipt").await, 599);
 }
+
+#[tokio::test]
+async fn a_delivery_that_cannot_be_stored_is_reported_dead() {
+    let (from, to, rabbit) = (Db::new().await, Db::new().await, Rabbit::new());
+    let sending = from.queue().await;
+    let forwarder = sender(&rabbit, &sending, |receipts| receipts).await;
+    let small = to.queue_with(|config| config.max_payload_bytes = 5).await;
+    receiver(&rabbit, &small).await;
+    let id = send(&sending, 1_000_000).await;
+    for resends in 0..2 {
+        let journey = reach(&forwarder, id, Dead).await;
+        assert!(journey.reason.unwrap().contains("cannot store it: the payload has 7 bytes"));
+        assert_eq!(
+            (journey.resends, sorted_jobs(&rabbit.take("dlq", 1).await)),
+            (resends, vec![1_000_000])
+        );
+        if resends == 0 {
+            forwarder.resend(id, &by()).await.unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_resend_of_what_the_consumer_has_purged_is_reported_dead() {
+    let (from, to, rabbit) = (Db::new().await, Db::new().await, Rabbit::new());
+    let (sending, receiving) = (from.queue().await, to.queue_with(purging).await);
+    let forwarder = sender(&rabbit, &sending, |receipts| receipts).await;
+    // This group's copy keeps the key, so the resend is a duplicate of a record that is gone.
+    receiving.declare(&JOBS, ["bystander"]).await.unwrap();
+    let give_up = |_| async { Err(Failure::permanent("no such account")) };
+    receiving.subscribe(&JOBS).group("points").handle(give_up).await.unwrap();
+    receiver(&rabbit, &receiving).await;
+    let id = send(&sending, 7).await;
+    reach(&forwarder, id, Dead).await;
+    let dead = Filter::new().topic("jobs").group("points").status(Status::Dead);
+    receiving.admin().close(dead, &by()).await.unwrap();
+    to.wait_count("topic = 'jobs'", 1).await;
+
+    forwarder.resend(id, &by()).await.unwrap();
+    assert!(reach(&forwarder, id, Dead).await.reason.unwrap().contains("has purged its record"));
+    assert_eq!(to.number("SELECT COUNT(*) FROM mq_receipt").await, 0);
+}

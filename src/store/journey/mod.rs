@@ -44,7 +44,7 @@ impl Store {
     }
 
     /// Sends each payload to its topic, inside one of our own transactions.
-    async fn post(
+    pub(crate) async fn post(
         &self,
         conn: &mut MySqlConnection,
         messages: &[(String, Vec<u8>)],

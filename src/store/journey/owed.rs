@@ -191,7 +191,7 @@ impl Store {
                 let mut ripe = read(conn, &format!("FORCE INDEX (PRIMARY) WHERE message_id IN ({ids})")).await?;
                 ripe.retain(|row| row.is_ripe() && locked.contains(&row.key));
 
-                                let receipts: Vec<_> = ripe.iter().map(|row| (row.topic.clone(), write(row))).collect();
+                let receipts: Vec<_> = ripe.iter().map(|row| (row.topic.clone(), write(row))).collect();
                 self.post(conn, &receipts).await?;
                 let (over, dead): (Vec<&Owed>, Vec<&Owed>) =
                     ripe.iter().partition(|row| matches!(row.status, None | Some(Status::Done)));
