@@ -136,6 +136,12 @@ impl Publisher {
         prepared.into_iter().map(outcome).collect()
     }
 
+    /// Whether the broker answers a publish. A refusal is an answer too.
+    pub(super) async fn is_answered(&self, probe: &Publication) -> bool {
+        let Some(session) = self.session.lock().clone() else { return false };
+        matches!(confirm::publish(&session, &[probe]).await[..], [Fate::Sent | Fate::Refused(_)])
+    }
+
     /// For messages that need nothing done between the connection's check and their publish.
     pub(super) async fn send(
         &self,

@@ -2,10 +2,12 @@
 
 use std::time::SystemTime;
 
+use lapin::BasicProperties;
 use lapin::message::Delivery;
-use lapin::types::{AMQPValue, FieldTable};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde::{Deserialize, Serialize};
 
+use super::confirm::Publication;
 use super::inbound::header;
 use super::outbound::set;
 use crate::store::{Arrival, Debt, Trip};
@@ -15,6 +17,7 @@ use crate::{Failure, Sent};
 const RECEIPT_TO: &str = "mq-receipt-to";
 const RECEIPT_ID: &str = "mq-receipt-id";
 const RESEND: &str = "mq-resend";
+const PROBE: &str = "mq-probe";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Receipt {
@@ -64,6 +67,21 @@ impl Request {
         let Self { receipt_id, reply_to, resend } = self;
         Debt { id: sent.id, duplicate: sent.duplicate, receipt_id, reply_to, resend }
     }
+}
+
+/// Takes the way of a receipt, and says nothing.
+pub(super) fn probe(queue: &str) -> Publication {
+    Publication {
+        exchange: "".into(),
+        routing_key: ShortString::truncated(queue),
+        properties: BasicProperties::default().with_type(PROBE.into()),
+        // The broker blocks a connection after a header, so with no body it would still confirm.
+        body: PROBE.into(),
+    }
+}
+
+pub(super) fn is_probe(delivery: &Delivery) -> bool {
+    delivery.properties.kind().as_ref().is_some_and(|kind| kind.as_str() == PROBE)
 }
 
 /// The receipt in a body, or why there is none.

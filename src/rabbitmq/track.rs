@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::bridge::Shared;
+use super::confirm::Publication;
 use super::link::Link;
 use super::listen::{Listener, PREFETCH, Sink};
 use super::{JourneyStatus, receipt};
@@ -94,8 +95,16 @@ pub(super) async fn start(
     if let Some(timeout) = receipts.timeout {
         let link = shared.link(format!("receipt timeouts of {}", party.topic));
         link.up();
-        let chaser = Chaser { shared: shared.clone(), party: party.clone(), intake, link, timeout };
-        shared.spawn(chaser.run(receipts.max_republishes));
+        let chaser = Chaser {
+            shared: shared.clone(),
+            party: party.clone(),
+            intake,
+            probe: receipt::probe(&receipts.queue),
+            max_republishes: receipts.max_republishes,
+            catch_up: timeout.min(LONGEST_CATCH_UP),
+        };
+        shared
+            .spawn(chaser.run(link, (timeout / 4).clamp(MILLISECOND * 50, LONGEST_CHASE_INTERVAL)));
     }
     Ok(())
 }
@@ -112,8 +121,8 @@ impl Sink for Intake {
     async fn store(&self, deliveries: &[Delivery]) -> Result<Vec<Option<String>>, Error> {
         let (mut arrivals, mut refusals) = (Vec::new(), Vec::new());
         for delivery in deliveries {
-            refusals
-                .push(receipt::read(&delivery.data).map(|arrival| arrivals.push(arrival)).err());
+            let arrival = (!receipt::is_probe(delivery)).then(|| receipt::read(&delivery.data));
+            refusals.push(arrival.transpose().map(|arrival| arrivals.extend(arrival)).err());
         }
         self.0.arrive(&arrivals, announce).await?;
         Ok(refusals)
@@ -124,31 +133,41 @@ struct Chaser {
     shared: Arc<Shared>,
     party: Party,
     intake: Arc<Link>,
-    link: Arc<Link>,
-    timeout: Duration,
+    probe: Publication,
+    max_republishes: u32,
+    /// How long the broker must have worked before silence counts.
+    catch_up: Duration,
 }
 
 impl Chaser {
-    async fn run(self, max_republishes: u32) {
+    async fn run(self, link: Arc<Link>, interval: Duration) {
         loop {
-            sleep((self.timeout / 4).clamp(MILLISECOND * 50, LONGEST_CHASE_INTERVAL)).await;
-            while self.receipts_could_come() {
-                match self.shared.store.chase(&self.party, max_republishes, announce).await {
-                    Ok(more) => {
-                        self.link.up();
-                        if !more {
-                            break;
-                        }
+            match self.run_once().await {
+                Ok(more) => {
+                    link.up();
+                    if !more {
+                        sleep(interval).await;
                     }
-                    Err(error) => self.link.back_off(describe(&error)).await,
                 }
+                Err(error) => link.back_off(describe(&error)).await,
             }
         }
     }
 
+    /// Returns whether more may be overdue.
+    async fn run_once(&self) -> sqlx::Result<bool> {
+        let Self { shared, party, .. } = self;
+        // The broker tells of an alarm only to those who publish. Probing starts ahead of a timeout,
+        // so that an alarm which ends just before it is noticed too.
+        let counts = shared.store.receipt_due_within(party, self.catch_up).await?
+            && shared.publisher().is_answered(&self.probe).await
+            && self.receipts_could_come();
+        Ok(counts && shared.store.chase(party, self.max_republishes, announce).await?)
+    }
+
     /// Silence says nothing about a message while the broker is down or blocks publishers.
     fn receipts_could_come(&self) -> bool {
-        let settled = |link: &Link| link.uptime() >= Some(self.timeout.min(LONGEST_CATCH_UP));
+        let settled = |link: &Link| link.uptime() >= Some(self.catch_up);
         settled(&self.intake) && settled(&self.shared.publisher().link)
     }
 }

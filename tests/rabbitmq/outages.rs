@@ -5,6 +5,9 @@ use std::collections::{HashMap, HashSet};
 use crate::support::private::PrivateBroker;
 use crate::support::*;
 
+const ALARM: [&str; 3] = ["set_vm_memory_high_watermark", "absolute", "1"];
+const NO_ALARM: [&str; 2] = ["set_vm_memory_high_watermark", "0.6"];
+
 /// One test, because each start of a broker takes seconds.
 #[tokio::test]
 async fn an_alarm_and_a_crash_use_no_retry_and_lose_nothing() {
@@ -20,8 +23,7 @@ async fn an_alarm_and_a_crash_use_no_retry_and_lose_nothing() {
 
     let backlog = (0..10).map(|job| (job.to_string().into_bytes(), BasicProperties::default()));
     rabbit.publish("", &rabbit.name("other"), backlog.collect()).await;
-    let alarm = ["set_vm_memory_high_watermark", "absolute", "1"];
-    broker.control(&alarm).await;
+    broker.control(&ALARM).await;
     // The broker blocks a connection at its first publish, so this one is left with no confirm.
     let mut count = 0;
     wait_for(true, async || {
@@ -37,11 +39,11 @@ async fn an_alarm_and_a_crash_use_no_retry_and_lose_nothing() {
     // Ten deliveries get past a prefetch of two only if acks flow during the alarm.
     bridge.feed(rabbit.name("other"), &OTHER).prefetch(2).await.unwrap();
     db.wait_count("topic = 'other'", 10).await;
-    broker.control(&["set_vm_memory_high_watermark", "0.6"]).await;
+    broker.control(&NO_ALARM).await;
     db.wait_count("topic = 'jobs' AND status = 2", count + 1).await;
     connected(&bridge).await;
 
-    broker.control(&alarm).await;
+    broker.control(&ALARM).await;
     count += 1;
     wait_for(true, async || {
         send(&queue, count).await;
@@ -84,4 +86,36 @@ async fn an_oversized_body_fails_alone(db: &Db, rabbit: &Rabbit, queue: &Queue, 
     db.wait_count("status = 2 AND retry_count = 0", 2).await;
     db.wait_status(DEAD, 1).await;
     assert!(db.failures(sent[1].id).await[0].contains("larger than configured max size"));
+}
+
+#[tokio::test]
+async fn an_idle_senders_last_receipt_timeout_waits_out_an_alarm() {
+    let broker = PrivateBroker::new().await;
+    let (db, rabbit) = (Db::new().await, Rabbit::at(broker.url.clone()));
+    let queue = db.queue().await;
+    let forward = async |timeout| {
+        let topology = rabbit.topology().queue(BrokerQueue::quorum(rabbit.name("receipts")));
+        let bridge = Bridge::to(&queue, &rabbit.url).topology(topology).await.unwrap();
+        let receipts = Receipts::on(rabbit.name("receipts")).timeout(timeout).max_republishes(0);
+        (bridge.forward(&JOBS, rabbit.name("x")).receipts(receipts).await.unwrap(), bridge)
+    };
+    let (_, patient) = forward(HOUR).await;
+    let id = send(&queue, 7).await;
+    db.wait_status(DONE, 1).await;
+    patient.shutdown().await;
+    broker.control(&ALARM).await;
+    db.run("UPDATE mq_journey SET overdue_at = overdue_at - INTERVAL 1 HOUR").await;
+
+    let (forwarder, bridge) = forward(ms(1)).await;
+    wait_problem(&bridge, "low on memory").await;
+    db.round_trip(&queue).await;
+    assert_eq!(forwarder.journey(id).await.unwrap().unwrap().status, JourneyStatus::Sent);
+    broker.control(&NO_ALARM).await;
+    reach(&forwarder, id, JourneyStatus::Dead).await;
+
+    // The probes are ahead of this in the receipt queue, and none became a dead letter.
+    let unreadable = vec![(b"last".to_vec(), BasicProperties::default())];
+    rabbit.publish("", &rabbit.name("receipts"), unreadable).await;
+    db.wait_count("payload = 'last'", 1).await;
+    assert_eq!(db.count("topic = 'rabbitmq.dead_letters'").await, 1);
 }

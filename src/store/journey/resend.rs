@@ -2,6 +2,8 @@
 //!
 //! A journey's row is locked before its message's, and both change in one transaction.
 
+use std::time::Duration;
+
 use sqlx::MySqlConnection;
 
 use super::sent::{BY_MESSAGE, announcements, trips};
@@ -11,6 +13,7 @@ use crate::store::admin::again;
 use crate::store::rows::{self, BY_ID};
 use crate::store::sql::{NOW, execute, fetch, string};
 use crate::store::{Audit, GroupId, RowId, Store};
+use crate::time::Micros;
 
 const BATCH: usize = 200;
 
@@ -35,6 +38,26 @@ async fn set(conn: &mut MySqlConnection, trip: &Trip, assignments: &str) -> sqlx
 }
 
 impl Store {
+    /// Whether any receipt is overdue, or will be within `span`.
+    pub(crate) async fn receipt_due_within(
+        &self,
+        party: &Party,
+        span: Duration,
+    ) -> sqlx::Result<bool> {
+        let work = self.work.run(|conn| {
+            Box::pin(async move {
+                let sql = format!(
+                    "SELECT 1 FROM mq_journey FORCE INDEX (by_state) WHERE group_id = {} AND state = 1
+                    AND overdue_at <= {NOW} + INTERVAL {} MICROSECOND LIMIT 1",
+                    party.id(conn).await?.0,
+                    Micros::span(span),
+                );
+                Ok(!fetch(conn, sql).await?.is_empty())
+            })
+        });
+        work.await
+    }
+
     /// Deals with one batch of journeys whose receipt is overdue. Returns whether there may be more.
     pub(crate) async fn chase(
         &self,
