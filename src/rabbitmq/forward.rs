@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use lapin::types::{FieldTable, ShortString};
+use lapin::types::FieldTable;
 
 use super::bridge::Shared;
 use super::confirm::Publication;
@@ -193,7 +193,7 @@ impl Forward {
             receipt::request(&mut headers, &receipts.queue, trip);
         }
         Ok(Publication {
-            exchange: ShortString::truncated(&self.exchange),
+            exchange: short("exchange name", &self.exchange)?,
             routing_key: short("routing key", &(self.route)(&message)?)?,
             properties: outbound::properties(&message, &self.origin, &self.content_type, headers)?,
             body: message.payload.0,

@@ -16,8 +16,11 @@ pub(super) const CONTENT_ENCODING: &str = "content-encoding";
 pub(super) const JSON: &str = "application/json";
 const PERSISTENT: u8 = 2;
 
-/// Trying again cannot make it shorter.
+/// Trying again cannot change it.
 pub(super) fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
+    if text.contains('\0') {
+        return Err(Failure::permanent(format!("the {what} has a NUL, which AMQP forbids")));
+    }
     ShortString::try_new(text).map_err(|_| {
         Failure::permanent(format!("the {what} has {} bytes, but AMQP allows 255", text.len()))
     })

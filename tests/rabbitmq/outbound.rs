@@ -90,6 +90,8 @@ async fn what_cannot_go_on_the_wire_fails_alone() {
             Outgoing::new(&4),
             // The broker takes this header only as an array, and closes the channel.
             Outgoing::new(&5).header("CC", "text"),
+            Outgoing::new(&7),
+            Outgoing::new(&8).dedup_key("a\0b"),
             Outgoing::new(&6),
         ],
     )
@@ -99,11 +101,12 @@ async fn what_cannot_go_on_the_wire_fails_alone() {
     let route = |job: &u64, _: &_| match job {
         3 => "k".repeat(256),
         4 => panic!("no key"),
+        7 => "a\0b".into(),
         _ => "jobs".into(),
     };
     bridge.forward(&JOBS, rabbit.name("x")).routing_key_with(route).retry([ms(1)]).await.unwrap();
 
-    db.wait_status(DEAD, 5).await;
+    db.wait_status(DEAD, 7).await;
     db.wait_count("status = 2 AND retry_count = 0", 2).await;
     let reasons = [
         "name of a header",
@@ -111,6 +114,8 @@ async fn what_cannot_go_on_the_wire_fails_alone() {
         "routing key has 256",
         "no key",
         "PRECONDITION_FAILED",
+        "routing key has a NUL",
+        "deduplication key has a NUL",
     ];
     for (sent, reason) in sent[1..].iter().zip(reasons) {
         let failures = db.failures(sent.id).await;
