@@ -3,18 +3,21 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::FutureExt;
+use futures_util::future::maybe_done;
 use lapin::options::BasicPublishOptions;
 use lapin::protocol::{AMQPErrorKind, AMQPSoftError, basic};
-use lapin::types::ShortString;
+use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, Confirmation, ErrorKind};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
 use super::broker::PATIENCE;
 use super::publisher::Session;
 
 /// The bytes of a header frame besides the properties.
 const FRAME_OVERHEAD: usize = 20;
+/// The most that properties take besides the headers: ten short strings and a few numbers.
+const MOST_BESIDES_HEADERS: usize = 10 * 256 + 16;
 /// Leaves room within the handler's timeout, which would use up a retry.
 const LONGEST_SEARCH: Duration = Duration::from_secs(60);
 
@@ -41,28 +44,35 @@ pub(super) fn encode(properties: &BasicProperties) -> Option<Vec<u8>> {
     Some(basic::gen_properties(properties)(Vec::new().into()).ok()?.write)
 }
 
-pub(super) async fn publish(session: &Session, all: &[&Publication]) -> Vec<Fate> {
-    // Properties that do not fit in one frame would close the connection.
-    let frame = session.connection.configuration().frame_max() as usize;
-    let fits = |publication: &&Publication| {
-        encode(&publication.properties).is_some_and(|bytes| bytes.len() + FRAME_OVERHEAD <= frame)
+/// Properties that do not fit in one frame would close the connection.
+fn fit(properties: &BasicProperties, frame: usize) -> bool {
+    let room = frame.saturating_sub(FRAME_OVERHEAD);
+    let entry = |(name, value): (&ShortString, &AMQPValue)| match value {
+        AMQPValue::LongString(text) => Some(name.as_str().len() + 6 + text.as_bytes().len()),
+        AMQPValue::LongLongInt(_) => Some(name.as_str().len() + 10),
+        _ => None,
     };
-    let mut fates =
-        vec![
-            Fate::Refused(format!("the headers do not fit in a frame of {frame} bytes"));
-            all.len()
-        ];
+    let headers: Option<usize> =
+        properties.headers().iter().flat_map(FieldTable::inner).map(entry).sum();
+    // Nearly all are too small to be worth encoding.
+    headers.is_some_and(|bytes| bytes + MOST_BESIDES_HEADERS <= room)
+        || encode(properties).is_some_and(|bytes| bytes.len() <= room)
+}
+
+pub(super) async fn publish(session: &Session, all: &[&Publication]) -> Vec<Fate> {
+    let frame = session.connection.configuration().frame_max() as usize;
     let (places, batch): (Vec<usize>, Vec<&Publication>) =
-        all.iter().copied().enumerate().filter(|(_, publication)| fits(publication)).unzip();
+        all.iter().copied().enumerate().filter(|(_, each)| fit(&each.properties, frame)).unzip();
 
     let (mut found, closed) = attempt(session, &batch).await;
     if closed.is_some() {
         find_culprits(session, &batch, &mut found).await;
     }
-    for (place, fate) in places.into_iter().zip(found) {
-        fates[place] = fate;
-    }
-    fates
+    let mut found = places.into_iter().zip(found).peekable();
+    let too_large = || Fate::Refused(format!("the headers do not fit in a frame of {frame} bytes"));
+    let fate =
+        |place| found.next_if(|(at, _)| *at == place).map_or_else(too_large, |(_, fate)| fate);
+    (0..all.len()).map(fate).collect()
 }
 
 /// One message closed the channel and so failed its neighbours. Each now goes alone.
@@ -101,7 +111,6 @@ async fn attempt(
         Ok(channel) => channel,
         Err(reason) => return (vec![Fate::Unknown(reason); batch.len()], None),
     };
-    let deadline = Instant::now() + PATIENCE;
     let options = BasicPublishOptions { mandatory: true, immediate: false };
     let confirms = batch.iter().map(|Publication { exchange, routing_key, properties, body }| {
         let publish = channel.basic_publish(
@@ -111,14 +120,14 @@ async fn attempt(
             body,
             properties.clone(),
         );
-        timeout_at(deadline, async { publish.await?.await })
+        async { publish.await?.await }
     });
-    let confirms: Vec<_> = confirms.collect();
+    let confirms = gather(confirms).await;
 
-    let (mut answers, mut returns, mut closed) = (Vec::new(), HashMap::new(), None);
-    for confirm in join_all(confirms).await {
+    let (mut answers, mut returned_with, mut closed) = (Vec::new(), Vec::new(), None);
+    for confirm in confirms {
         answers.push(match confirm {
-            Ok(Ok(confirmation)) => {
+            Some(Ok(confirmation)) => {
                 let acknowledged = matches!(confirmation, Confirmation::Ack(_));
                 let returned = confirmation.take_message();
                 let answer = Answer::Confirm { acknowledged, with_return: returned.is_some() };
@@ -130,14 +139,11 @@ async fn attempt(
                         returned.exchange.as_str(),
                         returned.routing_key.as_str(),
                     );
-                    returns.insert(
-                        name(&returned.exchange, &returned.routing_key, &returned.properties),
-                        reason,
-                    );
+                    returned_with.push((returned, reason));
                 }
                 answer
             }
-            Ok(Err(error)) => {
+            Some(Err(error)) => {
                 if let ErrorKind::ProtocolError(error) = error.kind()
                     && let AMQPErrorKind::Soft(kind) = error.kind()
                 {
@@ -145,21 +151,47 @@ async fn attempt(
                 }
                 Answer::None(format!("the broker gave no confirm: {error}"))
             }
-            Err(_) => Answer::None(format!("the broker gave no confirm in {PATIENCE:?}")),
+            None => Answer::None(format!("the broker gave no confirm in {PATIENCE:?}")),
         });
     }
     if answers.iter().all(Answer::is_confirm) {
         session.give_back(channel);
     }
+    let returns = returned_with.iter().map(|(each, reason)| {
+        (name(&each.exchange, &each.routing_key, &each.properties), reason.clone())
+    });
     let names = batch.iter().map(|each| name(&each.exchange, &each.routing_key, &each.properties));
-    (judge(names, &answers, &returns), closed)
+    (judge(names, &answers, &returns.collect()), closed)
+}
+
+/// Starts each in order, and returns the results of those that end in time.
+///
+/// It waits for the last first. `join_all` would have lapin's thread wake this task twice for each.
+async fn gather<F: Future>(all: impl Iterator<Item = F>) -> Vec<Option<F::Output>> {
+    let mut all: Vec<_> = all.map(|each| Box::pin(maybe_done(each))).collect();
+    for each in &mut all {
+        each.now_or_never();
+    }
+    let wait = async {
+        for each in all.iter_mut().rev() {
+            each.await;
+        }
+    };
+    let _ = timeout(PATIENCE, wait).await;
+    all.iter_mut()
+        .map(|each| each.now_or_never().and_then(|()| each.as_mut().take_output()))
+        .collect()
 }
 
 /// What a return is matched by. Messages that share it share the return, which loses none.
-type Name = (ShortString, ShortString, Option<ShortString>);
+type Name<'a> = (&'a str, &'a str, Option<&'a str>);
 
-fn name(exchange: &ShortString, routing_key: &ShortString, properties: &BasicProperties) -> Name {
-    (exchange.clone(), routing_key.clone(), properties.message_id().clone())
+fn name<'a>(
+    exchange: &'a ShortString,
+    key: &'a ShortString,
+    properties: &'a BasicProperties,
+) -> Name<'a> {
+    (exchange.as_str(), key.as_str(), properties.message_id().as_ref().map(ShortString::as_str))
 }
 
 enum Answer {
@@ -177,13 +209,13 @@ impl Answer {
     }
 }
 
-fn judge(
-    names: impl Iterator<Item = Name>,
+fn judge<'a>(
+    names: impl Iterator<Item = Name<'a>>,
     answers: &[Answer],
-    returns: &HashMap<Name, String>,
+    returns: &HashMap<Name<'a>, String>,
 ) -> Vec<Fate> {
     let complete = answers.iter().all(Answer::is_confirm);
-    let fate = |(name, answer): (Name, &Answer)| match (returns.get(&name), answer) {
+    let fate = |(name, answer): (Name<'a>, &Answer)| match (returns.get(&name), answer) {
         (Some(reason), _) => Fate::Refused(reason.clone()),
         (None, Answer::None(reason)) => Fate::Unknown(reason.clone()),
         (None, Answer::Confirm { acknowledged: false, .. }) => {
@@ -202,8 +234,33 @@ fn judge(
 mod tests {
     use super::*;
 
-    fn named(id: &str) -> Name {
-        ("x".into(), "key".into(), Some(id.into()))
+    fn named(id: &str) -> Name<'_> {
+        ("x", "key", Some(id))
+    }
+
+    #[test]
+    fn properties_fit_exactly_when_their_encoding_does() {
+        let full = || ShortString::from("s".repeat(255));
+        let mut headers = FieldTable::default();
+        headers.insert(full(), AMQPValue::LongString("text".into()));
+        headers.insert("number".into(), AMQPValue::LongLongInt(1));
+        let properties = BasicProperties::default()
+            .with_content_type(full())
+            .with_content_encoding(full())
+            .with_headers(headers)
+            .with_delivery_mode(2)
+            .with_priority(1)
+            .with_correlation_id(full())
+            .with_reply_to(full())
+            .with_expiration(full())
+            .with_message_id(full())
+            .with_timestamp(1)
+            .with_type(full())
+            .with_user_id(full())
+            .with_app_id(full())
+            .with_cluster_id(full());
+        let frame = encode(&properties).unwrap().len() + FRAME_OVERHEAD;
+        assert!(fit(&properties, frame) && !fit(&properties, frame - 1));
     }
 
     #[test]
