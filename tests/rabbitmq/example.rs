@@ -98,17 +98,17 @@ async fn the_flow_runs_with_no_broker() {
     }
     let foreign = service.request("POST /test/consumer-failure/enable", "Origin: null\r\n", "");
     assert_eq!(foreign.await.0, 403);
+
+    drop(service);
+    let refusal = service::refusal("--only orders", &[("DATABASE_URL", &url_of(&db))]).await;
+    assert!(refusal.contains("group order-point-consumer, of the other mode"), "{refusal}");
 }
 
 #[tokio::test]
 async fn it_will_not_listen_beyond_loopback_without_a_token() {
     // With no database to open, it could not get as far as listening even if the check were gone.
-    let mut command =
-        service::command("--no-broker", &[("LISTEN_ON", "0.0.0.0"), ("DATABASE_URL", "")]);
-    let mut process = command.stderr(std::process::Stdio::piped()).spawn().unwrap();
-    let _input = process.stdin.take();
-    let output = in_time(process.wait_with_output()).await.unwrap();
-    assert!(String::from_utf8_lossy(&output.stderr).contains("set ADMIN_TOKEN"));
+    let environment = [("LISTEN_ON", "0.0.0.0"), ("DATABASE_URL", "")];
+    assert!(service::refusal("--no-broker", &environment).await.contains("set ADMIN_TOKEN"));
 }
 
 /// One test, because the example's names are fixed and each start of a broker takes seconds.
@@ -210,4 +210,8 @@ async fn two_services_grant_points_once_whatever_fails() {
         orders_db.number("SELECT COUNT(*) FROM orders WHERE point_status = 'GRANTED'").await
     })
     .await;
+
+    drop(orders);
+    let refusal = service::refusal("--no-broker", &environment(&points_url)).await;
+    assert!(refusal.contains("group rabbitmq, of the other mode"), "{refusal}");
 }

@@ -1,4 +1,4 @@
-//! A broker that is short of memory, and one that is killed.
+//! A broker that is short of memory, stopped or killed.
 
 use std::collections::{HashMap, HashSet};
 
@@ -118,4 +118,60 @@ async fn an_idle_senders_last_receipt_timeout_waits_out_an_alarm() {
     rabbit.publish("", &rabbit.name("receipts"), unreadable).await;
     db.wait_count("payload = 'last'", 1).await;
     assert_eq!(db.count("topic = 'rabbitmq.dead_letters'").await, 1);
+}
+
+#[tokio::test]
+async fn a_graceful_stop_under_load_uses_no_retry_and_loses_nothing() {
+    let broker = PrivateBroker::new().await;
+    let (from, to, rabbit) = (Db::new().await, Db::new().await, Rabbit::at(broker.url.clone()));
+    let (sending, receiving) = (from.queue().await, to.queue().await);
+    let (forwarding, feeding) = (rabbit.bridge(&sending).await, rabbit.bridge(&receiving).await);
+    forwarding.forward(&JOBS, rabbit.name("x")).await.unwrap();
+    feeding.feed(rabbit.name("q"), &JOBS).await.unwrap();
+    connected(&forwarding).await;
+
+    let (mut count, over) = (0, Gate::new());
+    let load = async {
+        while !over.is_cancelled() {
+            send_range(&sending, count..count + 20).await;
+            count += 20;
+            sleep(ms(if forwarding.health().healthy { 5 } else { 100 })).await;
+        }
+    };
+    let restart = async {
+        wait_for(true, async || to.count("TRUE").await > 0).await;
+        broker.control(&["stop_app"]).await;
+        wait_problem(&forwarding, "cannot connect").await;
+        a_large_batch_is_held_while_a_small_one_goes_round(&rabbit).await;
+        broker.control(&["start_app"]).await;
+        connected(&forwarding).await;
+        over.cancel();
+    };
+    tokio::join!(load, restart);
+
+    from.wait_status(DONE, count).await;
+    let retried = "SELECT id FROM mq_message WHERE retry_count > 0 LIMIT 1";
+    if let Some(id) = from.numbers(retried).await.pop() {
+        panic!("a retry was used: {:?}", from.failures(id).await);
+    }
+    to.wait_count("TRUE", count).await;
+    let stored = "SELECT CAST(payload AS UNSIGNED) n FROM mq_message ORDER BY n";
+    assert_eq!(to.numbers(stored).await, range(count));
+}
+
+async fn a_large_batch_is_held_while_a_small_one_goes_round(stopped: &Rabbit) {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    let bridge = stopped.bridge(&queue).await;
+    bridge.forward(&BYTES, stopped.name("x")).await.unwrap();
+    bridge.forward(&JOBS, stopped.name("x")).await.unwrap();
+    wait_problem(&bridge, "cannot connect").await;
+    let mut tx = queue.begin().await.unwrap();
+    queue.send(&mut tx, &BYTES, &Raw(vec![b'x'; 2 << 20])).await.unwrap();
+    tx.commit().await.unwrap();
+    let held = "topic = 'bytes' AND status = 1 AND failures IS NULL";
+    db.wait_count(held, 1).await;
+    let small = send(&queue, 7).await;
+    wait_for(true, async || db.failures(small).await.len() >= 3).await;
+    assert_eq!(db.count(held).await, 1);
 }

@@ -26,12 +26,20 @@ pub(crate) fn url_of(db: &Db) -> String {
     url.into()
 }
 
-pub(crate) fn command(arguments: &str, environment: &[(&str, &str)]) -> Command {
+fn command(arguments: &str, environment: &[(&str, &str)]) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", ENTRY, "--nocapture"]).env(VARIABLE, arguments).env("PORT", "0");
     command.env_remove("LISTEN_ON").env_remove("ADMIN_TOKEN").envs(environment.iter().copied());
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
     command
+}
+
+/// What the example says as it refuses to start.
+pub(crate) async fn refusal(arguments: &str, environment: &[(&str, &str)]) -> String {
+    let mut process = command(arguments, environment).stderr(Stdio::piped()).spawn().unwrap();
+    let _input = process.stdin.take();
+    let output = in_time(process.wait_with_output()).await.unwrap();
+    String::from_utf8_lossy(&output.stderr).into_owned()
 }
 
 impl Service {
