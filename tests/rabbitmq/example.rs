@@ -4,14 +4,14 @@ use crate::support::private::PrivateBroker;
 use crate::support::service::{self, Service, TOKEN, url_of};
 use crate::support::*;
 
-async fn order(service: &Service, amount: &str) -> u64 {
+pub(crate) async fn order(service: &Service, amount: &str) -> u64 {
     let body = format!(r#"{{"userId": 1, "amount": {amount}, "remark": "it's 💥"}}"#);
     let (status, id) = service.call("POST /orders", &body).await;
     assert_eq!(status, 200, "{id}");
     id.as_u64().unwrap()
 }
 
-async fn message(service: &Service, order: u64, status: &str) -> Value {
+pub(crate) async fn message(service: &Service, order: u64, status: &str) -> Value {
     let (line, mut last) = (format!("GET /messages/key/ORDER_CREATED:{order}"), Value::Null);
     wait_for(json!(status), async || {
         last = service.ok(&line).await;

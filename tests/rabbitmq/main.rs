@@ -8,6 +8,8 @@ mod outages;
 mod outbound;
 mod receipts;
 mod support;
+#[cfg(feature = "rabbitmq-tls")]
+mod tls;
 
 // Compiled in, so that the processes which the tests start are never of an older build.
 #[allow(dead_code)]

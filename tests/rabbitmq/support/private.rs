@@ -11,18 +11,23 @@ const LONGEST_START: Duration = Duration::from_secs(120);
 
 pub(crate) struct PrivateBroker {
     pub(crate) url: String,
-    dir: PathBuf,
+    pub(crate) dir: PathBuf,
     process: Option<Child>,
 }
 
 impl PrivateBroker {
     /// It takes bodies of up to 1 MiB.
     pub(crate) async fn new() -> Self {
-        let dir =
-            std::env::temp_dir().join(format!("reliable-mq.{}", uuid::Uuid::new_v4().simple()));
-        let mut broker = Self { url: String::new(), dir, process: None };
+        let mut broker = Self::unstarted();
         broker.start().await;
         broker
+    }
+
+    pub(crate) fn unstarted() -> Self {
+        let dir =
+            std::env::temp_dir().join(format!("reliable-mq.{}", uuid::Uuid::new_v4().simple()));
+        std::fs::create_dir(&dir).unwrap();
+        Self { url: String::new(), dir, process: None }
     }
 
     pub(crate) async fn start(&mut self) {
