@@ -138,7 +138,8 @@ impl Publisher {
 
     /// Whether the broker answers a publish. A refusal is an answer too.
     pub(super) async fn is_answered(&self, probe: &Publication) -> bool {
-        let Some(session) = self.session.lock().clone() else { return false };
+        let session = self.session.lock().clone().filter(|_| self.link.problem().is_none());
+        let Some(session) = session else { return false };
         matches!(confirm::publish(&session, &[probe]).await[..], [Fate::Sent | Fate::Refused(_)])
     }
 
