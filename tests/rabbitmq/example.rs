@@ -44,7 +44,9 @@ async fn grant_fail_resend_and_close(orders: &Service, points: &Service) {
             view["messageKey"]
         );
     }
-    assert_eq!(point_status(orders, first).await, "GRANTED");
+    let shown = orders.ok(&format!("GET /orders/{first}")).await;
+    assert_eq!([&shown["orderStatus"], &shown["pointStatus"]], ["CREATED", "GRANTED"]);
+    assert!(view["messageBody"].as_str().unwrap().contains(shown["orderNo"].as_str().unwrap()));
     assert_eq!(
         orders.call(&format!("POST /reliable-messages/{}/resend", view["id"]), "").await.0,
         409
@@ -168,7 +170,9 @@ async fn two_services_grant_points_once_whatever_fails() {
         waiting.push(order(&orders, "10").await);
     }
     wait_for(true, async || {
-        message(&orders, waiting[4], "WAIT_SEND").await["failReason"].is_string()
+        let view = message(&orders, waiting[4], "WAIT_SEND").await;
+        assert!(view["nextRetryTime"].is_string() && view["maxRetryCount"] == 5, "{view}");
+        view["failReason"].is_string()
     })
     .await;
     broker.start().await;

@@ -77,6 +77,23 @@ async fn a_missing_exchange_goes_by_the_retry_policy() {
 }
 
 #[tokio::test]
+async fn the_default_policy_waits_five_times_and_then_gives_up() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    let queue = db.queue().await;
+    let forward = rabbit.bridge(&queue).await.forward(&JOBS, rabbit.name("x"));
+    let forwarder = forward.routing_key("nowhere").await.unwrap();
+    let id = send(&queue, 7).await;
+    for (retry, minutes) in (1..).zip([1, 5, 10, 30, 60]) {
+        db.wait_count(&format!("status = 0 AND retry_count = {retry}"), 1).await;
+        let seconds =
+            db.number("SELECT TIMESTAMPDIFF(SECOND, updated_at, execute_at) FROM mq_message").await;
+        assert!((minutes * 40..=minutes * 60).contains(&seconds), "retry {retry}: {seconds}");
+        db.run("UPDATE mq_message SET execute_at = updated_at").await;
+    }
+    assert!(reach(&forwarder, id, JourneyStatus::Dead).await.reason.unwrap().contains("NO_ROUTE"));
+}
+
+#[tokio::test]
 async fn what_cannot_go_on_the_wire_fails_alone() {
     let (db, rabbit) = (Db::new().await, Rabbit::new());
     let queue = db.queue().await;
