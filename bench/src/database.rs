@@ -7,7 +7,11 @@ use sqlx::mysql::MySqlPoolOptions;
 use sqlx::{AssertSqlSafe, Connection, Executor, MySqlConnection, MySqlPool, Row};
 use url::Url;
 
+use crate::figures::median_time;
+
 const LONGEST_REST: Duration = Duration::from_secs(60);
+/// A longer one is shown, since it often means that another client is writing.
+const NOTABLE_REST: Duration = Duration::from_secs(5);
 
 pub struct Server {
     url: Url,
@@ -20,6 +24,13 @@ impl Server {
         url.set_path("");
         let pool = pool(&url, 1).await?;
         Ok(Self { url, pool })
+    }
+
+    pub async fn version(&self) -> Result<String> {
+        let sql =
+            "SELECT CAST(SUBSTRING_INDEX(VERSION(), '-', 1) AS CHAR), VERSION() LIKE '%MariaDB%'";
+        let (number, mariadb): (String, bool) = sqlx::query_as(sql).fetch_one(&self.pool).await?;
+        Ok(format!("{} {number}", if mariadb { "MariaDB" } else { "MySQL" }))
     }
 
     /// The settings that move the figures most.
@@ -59,12 +70,18 @@ impl Database {
         Ok(MySqlConnection::connect(self.url.as_str()).await?)
     }
 
+    /// The median time of a ping, in milliseconds.
+    pub async fn round_trip(&self) -> Result<f64> {
+        let mut connection = self.connect().await?;
+        median_time(51, async || Ok(connection.ping().await?)).await
+    }
+
     /// Waits out InnoDB's purge and writes dirty pages, so that nobody pays for the set-up.
     pub async fn rest(&self) -> Result<()> {
         let mut connection = self.connect().await?;
-        let deadline = Instant::now() + LONGEST_REST;
+        let start = Instant::now();
         let mut before = String::new();
-        while Instant::now() < deadline {
+        while start.elapsed() < LONGEST_REST {
             let state = purge_state(&mut connection).await?;
             if state == before {
                 break;
@@ -79,6 +96,9 @@ impl Database {
         let tables: String = sqlx::query_scalar(list).fetch_one(&mut connection).await?;
         let flush = format!("FLUSH TABLES {tables} FOR EXPORT; UNLOCK TABLES");
         connection.execute(AssertSqlSafe(flush)).await?;
+        if start.elapsed() > NOTABLE_REST {
+            eprint!("waited {:.0?} for the server to rest ... ", start.elapsed());
+        }
         Ok(())
     }
 }
@@ -91,6 +111,13 @@ pub async fn pool(url: &Url, connections: usize) -> Result<MySqlPool> {
         .connect(url.as_str())
         .await
         .context("could not connect to the server")
+}
+
+/// One of the server's global counters, if it has one of that name.
+pub async fn counter(connection: &mut MySqlConnection, name: &str) -> Result<Option<u64>> {
+    let sql = format!("SHOW GLOBAL STATUS LIKE '{name}'");
+    let Some(row) = connection.fetch_optional(AssertSqlSafe(sql)).await? else { return Ok(None) };
+    Ok(Some(row.try_get_unchecked::<&str, _>("Value")?.parse()?))
 }
 
 /// The line that says how far InnoDB's purge has come.

@@ -1,23 +1,35 @@
-//! Measures reliable-mq beside the per-row design and bare SQL. Run it with `scripts/bench`.
+//! Measures reliable-mq beside its baselines and peers. Run it with `scripts/bench`.
+
+// Some seams are there for the peers alone.
+#![cfg_attr(not(feature = "peers"), allow(dead_code))]
 
 mod broker;
+mod chart;
+mod clock;
+mod contender;
+mod cost;
 mod database;
 mod designs;
+mod figures;
 mod options;
 mod order;
+mod program;
+mod proxy;
 mod report;
 mod rounds;
+mod seed;
 mod tally;
 mod trial;
 mod workloads;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::database::Server;
-use crate::options::Options;
+use crate::options::{CHARTED, Options};
+use crate::rounds::Runner;
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -27,17 +39,26 @@ async fn main() -> Result<()> {
         let filter: Targets = filter.parse()?;
         tracing_subscriber::registry().with(log).with(filter).init();
     }
+    let workloads = options.select()?;
+    if options.needs {
+        workloads.iter().filter_map(|workload| workload.needs).for_each(|need| println!("{need}"));
+        return Ok(());
+    }
+    let url = options.database_url.as_ref().context("DATABASE_URL is not set")?;
     if let Some(messages) = options.consume {
-        return workloads::memory::consume(&options.database_url, messages).await;
+        return workloads::memory::consume(url, messages).await;
     }
 
-    let workloads = options.select()?;
-    let server = Server::connect(&options.database_url).await?;
+    let server = Server::connect(url).await?;
     println!("{}", server.describe().await?);
+    let mut runner = Runner::new(&server, &workloads, options.rounds())?;
     for workload in &workloads {
-        let size = options.size_of(workload);
-        let results = rounds::run(&server, workload, size, options.rounds()).await?;
-        report::print(workload, size, &results);
+        let entries = runner.run(workload, options.size_of(workload)).await?;
+        report::print(workload, &entries);
+        if let Some(path) = options.chart.as_ref().filter(|_| workload.name == CHARTED) {
+            let svg = chart::draw(&entries, &server.version().await?)?;
+            std::fs::write(path, svg).with_context(|| format!("writing {}", path.display()))?;
+        }
     }
     Ok(())
 }

@@ -1,18 +1,23 @@
 //! The command line.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{ColorChoice, Parser};
 use url::Url;
 
+use crate::contender::Workload;
 use crate::trial::Size;
-use crate::workloads::{self, Workload};
+use crate::workloads;
 
-/// Measures reliable-mq beside its baselines, in databases that it creates and drops.
+pub const CHARTED: &str = "drain";
+
+/// Measures reliable-mq beside its baselines and peers, in databases that it creates and drops.
 #[derive(Parser)]
 #[command(bin_name = "scripts/bench", after_help = catalogue(), color = ColorChoice::Never)]
 pub struct Options {
-    /// Workloads to run [default: all]
+    /// Workloads or suites to run [default: all, or compare with --quick]
     workloads: Vec<String>,
 
     /// Rounds of each workload [default: 3, or 1 with --quick]
@@ -35,9 +40,17 @@ pub struct Options {
     #[arg(long)]
     quick: bool,
 
+    /// Draw the results of the drain in this SVG file
+    #[arg(long, value_name = "FILE")]
+    pub chart: Option<PathBuf>,
+
     /// The server, as an account with every privilege
     #[arg(long, env, hide_env_values = true)]
-    pub database_url: Url,
+    pub database_url: Option<Url>,
+
+    /// Print what these workloads need beside a server, and run nothing
+    #[arg(long, hide = true)]
+    pub needs: bool,
 
     /// Act as the consumer process of the memory workloads
     #[arg(long, hide = true)]
@@ -46,27 +59,42 @@ pub struct Options {
 
 impl Options {
     pub fn select(&self) -> Result<Vec<Workload>> {
-        let mut chosen = workloads::all();
-        for name in &self.workloads {
-            if !chosen.iter().any(|workload| workload.name == name) {
-                bail!("there is no workload '{name}'\n\n{}", catalogue());
+        let mut names: Vec<_> = self.workloads.iter().map(String::as_str).collect();
+        if names.is_empty() {
+            names.push(if self.quick { "compare" } else { "all" });
+        }
+        let (mut chosen, mut known) = (Vec::new(), Vec::new());
+        for (suite, workloads) in workloads::suites() {
+            for workload in workloads {
+                let answers_to = ["all", suite, workload.name];
+                known.extend(answers_to);
+                if answers_to.iter().any(|name| names.contains(name)) {
+                    chosen.push(workload);
+                }
             }
         }
-        chosen.retain(|workload| allows(&self.workloads, workload.name));
+        if let Some(name) = names.iter().find(|name| !known.contains(name)) {
+            bail!("there is no workload '{name}'\n\n{}", catalogue());
+        }
 
         for name in &self.only {
             let mut contenders = chosen.iter().flat_map(|workload| &workload.contenders);
             ensure!(
-                contenders.any(|contender| contender.name == name),
+                contenders.any(|contender| contender.name == *name),
                 "these workloads have no contender '{name}'\n\n{}",
                 catalogue()
             );
         }
         chosen.retain_mut(|workload| {
             let contenders = &mut workload.contenders;
-            contenders.retain(|contender| allows(&self.only, contender.name));
+            contenders
+                .retain(|contender| self.only.is_empty() || self.only.contains(&contender.name));
             !contenders.is_empty()
         });
+        ensure!(
+            self.chart.is_none() || chosen.iter().any(|workload| workload.name == CHARTED),
+            "--chart needs the workload '{CHARTED}'"
+        );
         Ok(chosen)
     }
 
@@ -84,20 +112,19 @@ impl Options {
     }
 }
 
-fn allows(names: &[String], name: &str) -> bool {
-    names.is_empty() || names.iter().any(|allowed| allowed == name)
-}
-
 fn positive() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..)
 }
 
 fn catalogue() -> String {
-    let mut text = String::from("Workloads, with their contenders:\n");
-    for workload in workloads::all() {
-        let names: Vec<_> = workload.contenders.iter().map(|each| each.name).collect();
-        text += &format!("  {:<15} {}\n", workload.name, workload.about);
-        text += &format!("  {:<15} [{}]\n", "", names.join(", "));
+    let mut text = String::from("Suites, their workloads, and the contenders of each:\n");
+    for (suite, workloads) in workloads::suites() {
+        text += &format!("\n{suite}\n");
+        for workload in workloads {
+            let names: Vec<_> = workload.contenders.iter().map(|each| &*each.name).collect();
+            text += &format!("  {:<15} {}\n", workload.name, workload.about);
+            text += &format!("  {:<15} [{}]\n", "", names.join(", "));
+        }
     }
     text
 }

@@ -1,102 +1,87 @@
 //! Turns the figures of all rounds into a table.
 
-use std::fmt;
-use std::time::Duration;
+use crate::contender::{Goal, Side, Workload};
+use crate::figures::{Figure, Spread, number};
+use crate::rounds::Entry;
 
-use crate::trial::Size;
-use crate::workloads::{Goal, Workload};
-
-#[derive(Clone, Copy)]
-pub struct Figure {
-    pub value: f64,
-    pub unit: &'static str,
-}
-
-/// What one trial measured. Every round of a contender gives the same units in the same order.
-pub type Figures = Vec<Figure>;
-
-pub const P50: &str = "ms p50";
-pub const P99: &str = "ms p99";
-
-pub fn rate(count: usize, time: Duration, unit: &'static str) -> Figures {
-    let value = count as f64 / time.as_secs_f64();
-    vec![Figure { value, unit }]
-}
-
-pub fn percentiles(samples: &[Duration]) -> Figures {
-    let millis: Vec<_> = samples.iter().map(|s| s.as_secs_f64() * 1e3).collect();
-    let figure = |(fraction, unit)| Figure { value: quantile(&millis, fraction), unit };
-    [(0.5, P50), (0.99, P99)].map(figure).into()
-}
-
-pub fn print(workload: &Workload, size: Size, results: &[Vec<Figures>]) {
-    let median_of = |name: &str, index: usize| {
-        let position = workload.contenders.iter().position(|c| c.name == name)?;
-        Some(quantile(&column(&results[position], index), 0.5))
-    };
-
-    println!("\n{}: {}", workload.name, workload.about);
-    let (bytes, rounds) = (size.payload_bytes, results[0].len());
-    println!("payload {bytes} B, rounds {rounds}");
-    print_row(["contender", "count", "median", "", "spread", "comparison"]);
-    for (contender, rounds) in workload.contenders.iter().zip(results) {
-        for (index, &Figure { unit, .. }) in rounds[0].iter().enumerate() {
-            let values = column(rounds, index);
-            let [low, median, high] = [0.0, 0.5, 1.0].map(|at| quantile(&values, at));
-            let compare = |goal: &Goal| match *goal {
-                Goal::Versus { baseline, at_least } => {
-                    let ratio = median / median_of(baseline, index)?;
-                    let target = at_least.map(|least| verdict(least, ratio >= least));
-                    let target = target.unwrap_or_default();
-                    Some(format!("{ratio:.2} x {baseline}{target}"))
-                }
-                Goal::AtMost { unit: of, limit } => {
-                    (of == unit).then(|| verdict(limit, median <= limit).trim().to_owned())
-                }
-            };
-            let comparisons: Vec<_> = contender.goals.iter().filter_map(compare).collect();
+pub fn print(workload: &Workload, entries: &[Entry]) {
+    let rounds = entries.iter().map(|entry| entry.rounds.len()).max().unwrap_or(0);
+    println!("\n{}: {} (rounds: {rounds})", workload.name, workload.about);
+    print_row(["contender", "count", "bytes", "median", "", "spread", "comparison"]);
+    for entry in entries {
+        let name = &entry.contender.name;
+        if let Some(reason) = entry.unsupported {
+            println!("  {name:<18} not run: {reason}");
+        }
+        let mut asides = Vec::new();
+        for (figure, Spread { low, median, high }) in entry.spreads() {
+            if figure.aside {
+                asides.push(Figure { value: median, ..figure }.to_string());
+                continue;
+            }
+            let goals = entry.contender.goals.iter();
+            let comparisons: Vec<_> =
+                goals.filter_map(|goal| compare(goal, median, figure.unit, entries)).collect();
             print_row([
-                contender.name,
-                &contender.share_of(size).messages.to_string(),
+                name,
+                &entry.size.messages.to_string(),
+                &entry.size.payload_bytes.to_string(),
                 &number(median),
-                unit,
+                figure.unit,
                 &format!("{} to {}", number(low), number(high)),
                 &comparisons.join(", "),
             ]);
         }
+        if !asides.is_empty() {
+            println!("      {}", asides.join(", "));
+        }
     }
 }
 
-fn print_row([name, count, median, unit, spread, comparison]: [&str; 6]) {
-    let row = format!("  {name:<16} {count:>8} {median:>8} {unit:<15} {spread:<17} {comparison}");
+fn compare(goal: &Goal, median: f64, unit: &str, entries: &[Entry]) -> Option<String> {
+    let medians = entries.iter().filter_map(|entry| {
+        let (_, spread) = entry.spreads().find(|(figure, _)| comparable(figure.unit, unit))?;
+        Some((entry.contender, spread.median))
+    });
+    let ratio = |name: &str, theirs: f64, at_least: Option<f64>| {
+        let ratio = median / theirs;
+        let target = at_least.map(|least| verdict(least, ratio >= least));
+        format!("{} x {name}{}", number(ratio), target.unwrap_or_default())
+    };
+    match goal {
+        Goal::Versus { baseline, at_least } => {
+            let (_, theirs) = medians.into_iter().find(|(other, _)| other.name == *baseline)?;
+            Some(ratio(baseline, theirs, *at_least))
+        }
+        Goal::VersusBestPeer { at_least } => {
+            // A rate is better high, and a time low.
+            let merit = |value: f64| if is_rate(unit) { value } else { -value };
+            let peers = medians.filter(|(other, _)| other.side == Side::Peer);
+            let (best, theirs) = peers.max_by(|a, b| merit(a.1).total_cmp(&merit(b.1)))?;
+            Some(ratio(&format!("the best peer, {}", best.name), theirs, *at_least))
+        }
+        Goal::AtMost { unit: of, limit } => {
+            (*of == unit).then(|| verdict(*limit, median <= *limit).trim().to_owned())
+        }
+    }
+}
+
+fn comparable(unit: &str, other: &str) -> bool {
+    unit == other || (is_rate(unit) && is_rate(other))
+}
+
+fn is_rate(unit: &str) -> bool {
+    unit.ends_with("/s")
+}
+
+fn print_row([name, count, bytes, median, unit, spread, comparison]: [&str; 7]) {
+    let row = format!(
+        "  {name:<18} {count:>7} {bytes:>7} {median:>8} {unit:<15} {spread:<17} {comparison}"
+    );
     println!("{}", row.trim_end());
 }
 
 fn verdict(target: f64, met: bool) -> String {
     let outcome = if met { "met" } else { "MISSED" };
     format!(" (target {target}: {outcome})")
-}
-
-fn column(rounds: &[Figures], index: usize) -> Vec<f64> {
-    rounds.iter().map(|figures| figures[index].value).collect()
-}
-
-/// Interpolates between the two nearest values.
-fn quantile(values: &[f64], fraction: f64) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    let rank = (sorted.len() - 1) as f64 * fraction;
-    let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
-    below + (above - below) * rank.fract()
-}
-
-fn number(value: f64) -> String {
-    let decimals = if value < 100.0 { 2 } else { 0 };
-    format!("{value:.decimals$}")
-}
-
-impl fmt::Display for Figure {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} {}", number(self.value), self.unit)
-    }
 }

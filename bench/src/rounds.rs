@@ -5,45 +5,99 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::contender::{Contender, Workload};
 use crate::database::Server;
-use crate::report::Figures;
+use crate::designs::Unsupported;
+use crate::figures::{Figure, Figures, Spread};
 use crate::trial::{Size, Trial};
-use crate::workloads::Workload;
 
-/// Returns the figures of each round, for each contender.
-pub async fn run(
-    server: &Server,
-    workload: &Workload,
-    size: Size,
-    rounds: usize,
-) -> Result<Vec<Vec<Figures>>> {
-    let mut stop = StopSignals::listen()?;
-    let count = workload.contenders.len();
-    let mut results = vec![Vec::new(); count];
-    eprintln!();
-    for round in 0..rounds {
-        // Each round starts with another contender.
-        for index in (0..count).map(|turn| (round + turn) % count) {
-            let contender = &workload.contenders[index];
-            let label = format!("{} {}", workload.name, contender.name);
-            eprint!("[{}/{rounds}] {label} ... ", round + 1);
+/// How one contender did.
+pub struct Entry<'a> {
+    pub contender: &'a Contender,
+    pub size: Size,
+    pub rounds: Vec<Figures>,
+    pub unsupported: Option<&'static str>,
+}
 
-            let start = Instant::now();
-            let database = server.create_database().await?;
-            let trial = Trial { database: database.clone(), size: contender.share_of(size) };
-            let outcome = tokio::select! {
-                outcome = (contender.run)(trial) => outcome,
-                () = stop.received() => Err(anyhow!("interrupted")),
-            };
-            let dropped = server.drop_database(&database).await;
-            let figures = outcome.context(label)?;
-            dropped?;
-
-            eprintln!("{} (took {:.0?})", figures[0], start.elapsed());
-            results[index].push(figures);
-        }
+impl Entry<'_> {
+    /// Each figure of the first round, with its spread over all rounds.
+    pub fn spreads(&self) -> impl Iterator<Item = (Figure, Spread)> {
+        self.rounds.first().into_iter().flatten().enumerate().map(|(index, figure)| {
+            let values: Vec<_> = self.rounds.iter().map(|figures| figures[index].value).collect();
+            (*figure, Spread::of(&values))
+        })
     }
-    Ok(results)
+}
+
+pub struct Runner<'a> {
+    server: &'a Server,
+    rounds: usize,
+    stop: StopSignals,
+    start: Instant,
+    trials: usize,
+    started: usize,
+}
+
+impl<'a> Runner<'a> {
+    pub fn new(server: &'a Server, workloads: &[Workload], rounds: usize) -> Result<Self> {
+        let trials = rounds * workloads.iter().map(|each| each.contenders.len()).sum::<usize>();
+        let stop = StopSignals::listen()?;
+        Ok(Self { server, rounds, stop, start: Instant::now(), trials, started: 0 })
+    }
+
+    pub async fn run<'w>(&mut self, workload: &'w Workload, size: Size) -> Result<Vec<Entry<'w>>> {
+        let entry = |contender: &'w Contender| Entry {
+            contender,
+            size: contender.share_of(size),
+            rounds: Vec::new(),
+            unsupported: None,
+        };
+        let mut entries: Vec<_> = workload.contenders.iter().map(entry).collect();
+        let count = entries.len();
+        eprintln!();
+        for round in 0..self.rounds {
+            // Each round starts with another contender.
+            for index in (0..count).map(|turn| (round + turn) % count) {
+                let entry = &mut entries[index];
+                let label = format!("{} {}", workload.name, entry.contender.name);
+                self.announce(&label, round);
+                let start = Instant::now();
+                match self.trial(entry).await {
+                    Ok(figures) => {
+                        eprintln!("{} (took {:.1?})", figures[0], start.elapsed());
+                        entry.rounds.push(figures);
+                    }
+                    // Any other error ends the run: what a failed trial left running would spoil it.
+                    Err(error) => {
+                        let Unsupported(reason) = error.downcast().context(label)?;
+                        eprintln!("not run");
+                        entry.unsupported = Some(reason);
+                    }
+                }
+            }
+        }
+        Ok(entries)
+    }
+
+    fn announce(&mut self, label: &str, round: usize) {
+        self.started += 1;
+        let (started, trials, seconds) =
+            (self.started, self.trials, self.start.elapsed().as_secs());
+        let (minutes, seconds, round) = (seconds / 60, seconds % 60, round + 1);
+        eprint!("[{started}/{trials} at {minutes}:{seconds:02}] {label}, round {round} ... ");
+    }
+
+    async fn trial(&mut self, entry: &Entry<'_>) -> Result<Figures> {
+        let database = self.server.create_database().await?;
+        let trial = Trial { database: database.clone(), size: entry.size };
+        let outcome = tokio::select! {
+            outcome = entry.contender.run(trial) => outcome,
+            () = self.stop.received() => Err(anyhow!("interrupted")),
+        };
+        let dropped = self.server.drop_database(&database).await;
+        let figures = outcome?;
+        dropped.map(|()| figures)
+    }
 }
 
 /// Caught so that the database of the current trial is still dropped.

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::designs::{Design, Handler};
 
@@ -15,6 +17,7 @@ pub struct Tally {
     seen: Vec<AtomicBool>,
     distinct: AtomicUsize,
     repeats: AtomicUsize,
+    complete: Notify,
 }
 
 impl Tally {
@@ -23,14 +26,16 @@ impl Tally {
             seen: (0..messages).map(|_| AtomicBool::new(false)).collect(),
             distinct: AtomicUsize::new(0),
             repeats: AtomicUsize::new(0),
+            complete: Notify::new(),
         })
     }
 
     pub fn record(&self, number: usize) {
-        match self.seen[number].swap(true, Relaxed) {
-            false => self.distinct.fetch_add(1, Relaxed),
-            true => self.repeats.fetch_add(1, Relaxed),
-        };
+        if self.seen[number].swap(true, Relaxed) {
+            self.repeats.fetch_add(1, Relaxed);
+        } else if self.distinct.fetch_add(1, Relaxed) + 1 == self.seen.len() {
+            self.complete.notify_one();
+        }
     }
 
     /// A handler that does nothing but count.
@@ -54,17 +59,11 @@ impl Tally {
 
     async fn wait(&self) -> Result<()> {
         let expected = self.seen.len();
-        let (mut handled, mut last_progress) = (0, Instant::now());
-        while handled < expected {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            let now_handled = self.distinct.load(Relaxed);
-            if now_handled > handled {
-                (handled, last_progress) = (now_handled, Instant::now());
-            }
-            ensure!(
-                last_progress.elapsed() < LONGEST_STALL,
-                "stalled with {handled} of {expected} messages handled"
-            );
+        let mut before = 0;
+        while expected > 0 && timeout(LONGEST_STALL, self.complete.notified()).await.is_err() {
+            let handled = self.distinct.load(Relaxed);
+            ensure!(handled > before, "stalled with {handled} of {expected} messages handled");
+            before = handled;
         }
         Ok(())
     }

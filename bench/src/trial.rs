@@ -5,11 +5,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use chrono::NaiveDateTime;
-use sqlx::AssertSqlSafe;
+use anyhow::{Result, ensure};
 use tokio::task::JoinSet;
 
+use crate::clock::Clock;
 use crate::database::Database;
 use crate::designs::{Design, PRODUCERS};
 use crate::order::Order;
@@ -32,6 +31,11 @@ pub struct Trial {
 }
 
 impl Trial {
+    /// The same database and payloads, with another number of messages.
+    pub fn with_messages(&self, messages: usize) -> Self {
+        Self { size: Size { messages, ..self.size }, ..self.clone() }
+    }
+
     pub fn order(&self, number: usize) -> Order {
         Order::new(number, self.size.payload_bytes)
     }
@@ -86,19 +90,20 @@ impl Trial {
 
     /// Handles all that was sent, checks it, and returns the time until the last settle.
     pub async fn drain(&self, design: &dyn Design) -> Result<Duration> {
+        self.handle_all(design).await?.until_settled(design, self.size.messages).await
+    }
+
+    /// The first half of a drain: the check of the table is left to the returned clock.
+    pub async fn handle_all(&self, design: &dyn Design) -> Result<Clock> {
         let tally = Tally::new(self.size.messages);
         let clock = self.start_clock().await?;
         design.consume(tally.handler()).await?;
         tally.finish(&[design]).await?;
-        clock.until_settled(design, self.size.messages).await
+        Ok(clock)
     }
 
     pub async fn start_clock(&self) -> Result<Clock> {
-        let mut connection = self.database.connect().await?;
-        let start =
-            sqlx::query_scalar("SELECT UTC_TIMESTAMP(6)").fetch_one(&mut connection).await?;
-        let database = self.database.clone();
-        Ok(Clock { database, start })
+        Clock::start(&self.database).await
     }
 
     pub async fn check_orders(&self) -> Result<()> {
@@ -111,35 +116,6 @@ impl Trial {
             "{rows} business rows, {distinct} of them distinct, for {expected} orders"
         );
         Ok(())
-    }
-}
-
-/// Times by the rows' own `updated_at`: polling for the end would load the server, and the
-/// return of a shutdown would count work that is no part of the run.
-pub struct Clock {
-    database: Database,
-    start: NaiveDateTime,
-}
-
-impl Clock {
-    /// Checks that `expected` messages were done since the start and no due one is left.
-    pub async fn until_settled(&self, design: &dyn Design, expected: usize) -> Result<Duration> {
-        let sql = format!(
-            "SELECT COUNT(IF(status = 2 AND updated_at >= ?, 1, NULL)),
-                COUNT(IF(status <> 2 AND execute_at <= UTC_TIMESTAMP(6), 1, NULL)), MAX(updated_at)
-            FROM {}",
-            design.table()
-        );
-        let (done, left, end): (i64, i64, Option<NaiveDateTime>) =
-            sqlx::query_as(AssertSqlSafe(sql))
-                .bind(self.start)
-                .fetch_one(&mut self.database.connect().await?)
-                .await?;
-        ensure!(
-            done == expected as i64 && left == 0,
-            "{done} of {expected} messages are done, and {left} are not"
-        );
-        Ok((end.context("the table is empty")? - self.start).to_std()?)
     }
 }
 

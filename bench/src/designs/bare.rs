@@ -14,7 +14,7 @@ use sqlx::{AssertSqlSafe, Executor, MySqlConnection};
 use tokio::sync::{mpsc, watch};
 
 use super::baseline::{Baseline, Inbox};
-use super::{Design, Handler, TOPIC_NAME};
+use super::{Design, End, Handler, TOPIC_NAME};
 use crate::database::Database;
 use crate::order::Order;
 
@@ -52,8 +52,8 @@ impl Bare {
 
 #[async_trait]
 impl Design for Bare {
-    fn table(&self) -> &'static str {
-        TABLE
+    fn end(&self) -> End {
+        End::InTable(TABLE)
     }
 
     async fn place(&self, order: Order) -> Result<Instant> {

@@ -8,12 +8,11 @@ use reliable_mq::{Config, Outgoing, Priority, Queue, Topic};
 use sqlx::MySqlPool;
 use url::Url;
 
-use super::{CONCURRENCY, Design, Handler, PRODUCERS, TOPIC_NAME};
+use super::{CONCURRENCY, Design, End, Handler, PRODUCERS, TOPIC_NAME};
 use crate::database::{self, Database};
 use crate::order::Order;
 
 pub const TOPIC: Topic<Order> = Topic::new(TOPIC_NAME);
-pub const ORDERING_KEYS: usize = 1_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sender {
@@ -27,7 +26,8 @@ pub enum Sender {
 pub enum Keys {
     None,
     Dedup,
-    Ordering,
+    /// This many ordering keys in turn.
+    Ordering(usize),
     /// Not a key: the three priorities in turn.
     Priority,
 }
@@ -40,8 +40,8 @@ impl Keys {
             Self::Priority => outgoing
                 .priority([Priority::High, Priority::Normal, Priority::Low][order.number % 3]),
             Self::Dedup => outgoing.dedup_key(format!("order:{}", order.number)),
-            Self::Ordering => {
-                outgoing.ordering_key(format!("account-{}", order.number % ORDERING_KEYS))
+            Self::Ordering(keys) => {
+                outgoing.ordering_key(format!("account-{}", order.number % keys))
             }
         }
     }
@@ -84,8 +84,8 @@ impl Library {
 
 #[async_trait]
 impl Design for Library {
-    fn table(&self) -> &'static str {
-        "mq_message"
+    fn end(&self) -> End {
+        End::InTable("mq_message")
     }
 
     async fn place(&self, order: Order) -> Result<Instant> {

@@ -3,15 +3,18 @@
 mod bare;
 mod baseline;
 mod library;
+#[cfg(feature = "peers")]
+pub mod peers;
 mod per_row;
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use async_trait::async_trait;
 
-pub use self::library::{Keys, Library, ORDERING_KEYS, Sender, TOPIC};
+pub use self::library::{Keys, Library, Sender, TOPIC};
 use crate::database::Database;
 use crate::order::Order;
 
@@ -23,8 +26,8 @@ pub type Handler = Arc<dyn Fn(&Order) + Send + Sync>;
 
 #[async_trait]
 pub trait Design: Send + Sync {
-    /// Its table of messages, with the columns `status`, `execute_at` and `updated_at`.
-    fn table(&self) -> &'static str;
+    /// Where to find the time of the last settle, once it has stopped.
+    fn end(&self) -> End;
 
     /// Commits a business row and its message together, and says when the commit returned.
     async fn place(&self, order: Order) -> Result<Instant>;
@@ -44,6 +47,23 @@ pub trait Design: Send + Sync {
     async fn stop(&self) -> Result<()>;
 }
 
+pub enum End {
+    /// In a table with the columns `status`, `execute_at` and `updated_at`.
+    InTable(&'static str),
+    /// When it was seen to have no unsettled message, if it was.
+    Seen(Option<Instant>),
+}
+
+/// Why a design cannot run on this server. The run goes on without it.
+#[derive(Debug)]
+pub struct Unsupported(pub &'static str);
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.0)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Kind {
     Library(Sender, Keys),
@@ -55,6 +75,10 @@ pub enum Kind {
     BareScan(Duration),
     /// Is handed each message in memory after the commit.
     BareHandOff,
+    #[cfg(feature = "peers")]
+    Apalis(peers::apalis::Settings),
+    #[cfg(feature = "peers")]
+    Ruststream(peers::ruststream::Settings),
 }
 
 impl Kind {
@@ -74,6 +98,14 @@ impl Kind {
             Self::PerRow { reread } => Arc::new(per_row::PerRow::open(database, reread).await?),
             Self::BareScan(pause) => Arc::new(bare::Bare::open(database, Some(pause)).await?),
             Self::BareHandOff => Arc::new(bare::Bare::open(database, None).await?),
+            #[cfg(feature = "peers")]
+            Self::Apalis(settings) => {
+                Arc::new(peers::apalis::Apalis::open(database, settings).await?)
+            }
+            #[cfg(feature = "peers")]
+            Self::Ruststream(settings) => {
+                Arc::new(peers::ruststream::Ruststream::open(database, settings).await?)
+            }
         })
     }
 }

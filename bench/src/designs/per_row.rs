@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use sqlx::MySqlConnection;
 
 use super::baseline::{Baseline, Inbox};
-use super::{CONCURRENCY, Design, Handler, TOPIC_NAME};
+use super::{CONCURRENCY, Design, End, Handler, TOPIC_NAME};
 use crate::database::Database;
 use crate::order::Order;
 
@@ -39,8 +39,8 @@ impl PerRow {
 
 #[async_trait]
 impl Design for PerRow {
-    fn table(&self) -> &'static str {
-        TABLE
+    fn end(&self) -> End {
+        End::InTable(TABLE)
     }
 
     async fn place(&self, order: Order) -> Result<Instant> {

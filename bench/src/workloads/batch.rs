@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Contender, MESSAGES, Workload, drain};
 use crate::designs::{Library, TOPIC};
-use crate::report::{Figures, rate};
+use crate::figures::{Figures, rate};
 use crate::tally::Tally;
 use crate::trial::Trial;
 

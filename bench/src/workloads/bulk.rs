@@ -6,18 +6,18 @@ use anyhow::Result;
 
 use super::{Contender, MESSAGES, Workload};
 use crate::designs::Kind;
-use crate::report::{Figures, rate};
+use crate::figures::{Figures, rate};
 use crate::trial::Trial;
 
 pub fn workload() -> Workload {
     let library = contender("library", Kind::LIBRARY);
     Workload::new("bulk", "sending 1,000 messages a transaction", 200_000)
-        .with(library.versus("bare", 0.85).versus("per-row", None))
+        .with(library.versus("bare", 0.85).versus("per-row", None).versus_peers(None))
         .with(contender("bare", Kind::BARE))
-        .with(contender("per-row", Kind::PER_ROW).slow())
+        .with(contender("per-row", Kind::PER_ROW).share(10))
 }
 
-pub fn contender(name: &'static str, kind: Kind) -> Contender {
+pub fn contender(name: &str, kind: Kind) -> Contender {
     Contender::new(name, move |trial| run(trial, kind))
 }
 

@@ -6,8 +6,8 @@ use reliable_mq::Config;
 use super::{Contender, TRANSACTIONS, Workload, flow};
 use crate::database;
 use crate::designs::{CONCURRENCY, Kind, Library, TOPIC};
+use crate::figures::{Figures, rate};
 use crate::order::Order;
-use crate::report::{Figures, rate};
 use crate::tally::Tally;
 use crate::trial::Trial;
 

@@ -6,20 +6,23 @@ use anyhow::Result;
 use super::{Contender, TRANSACTIONS, Workload};
 use crate::database;
 use crate::designs::{Kind, PRODUCERS};
+use crate::figures::{Figures, rate};
 use crate::order::Order;
-use crate::report::{Figures, rate};
 use crate::tally::Tally;
 use crate::trial::Trial;
 
 pub fn workload() -> Workload {
     let about = "16 producers, a business row and a message a transaction, consumers running";
-    let contender = |name, kind| Contender::new(name, move |trial| run(trial, kind));
     let library = contender("library", Kind::LIBRARY);
     Workload::new("flow", about, 20_000)
-        .with(library.versus("bare", 0.9).versus("per-row", None))
+        .with(library.versus("bare", 0.9).versus("per-row", None).versus_peers(None))
         .with(contender("bare", Kind::BARE))
-        .with(contender("per-row", Kind::PerRow { reread: true }))
+        .with(contender("per-row", Kind::PerRow { reread: true }).share(2))
         .with(no_queue(PRODUCERS))
+}
+
+pub fn contender(name: &str, kind: Kind) -> Contender {
+    Contender::new(name, move |trial| run(trial, kind))
 }
 
 async fn run(trial: Trial, kind: Kind) -> Result<Figures> {

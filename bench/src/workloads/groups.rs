@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{Contender, Workload, drain};
 use crate::designs::{CONCURRENCY, Library, TOPIC};
-use crate::report::{Figures, rate};
+use crate::figures::{Figures, rate};
 use crate::tally::Tally;
 use crate::trial::Trial;
 

@@ -3,15 +3,16 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use reliable_mq::Topic;
-use sqlx::{Executor, MySqlConnection, Row};
+use sqlx::MySqlConnection;
 use tokio::time::sleep;
 
 use super::{Contender, Workload};
+use crate::database::counter;
 use crate::designs::Library;
+use crate::figures::{Figures, rate};
 use crate::order::Order;
-use crate::report::{Figures, rate};
 use crate::tally::Tally;
 use crate::trial::Trial;
 
@@ -65,7 +66,6 @@ async fn run(trial: Trial) -> Result<Figures> {
 }
 
 async fn statements(connection: &mut MySqlConnection) -> Result<usize> {
-    let sql = "SHOW GLOBAL STATUS LIKE 'Questions'";
-    let row = connection.fetch_one(sql).await?;
-    Ok(row.try_get_unchecked::<&str, _>("Value")?.parse()?)
+    let count = counter(connection, "Questions").await?;
+    Ok(count.context("the server counts no statements")? as usize)
 }

@@ -2,58 +2,25 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use super::handlers::Consumers;
+use super::{Contender, Workload};
 
-use super::{Contender, MESSAGES, Workload, drain};
-use crate::designs::{CONCURRENCY, Design, Library, TOPIC};
-use crate::report::{Figures, rate};
-use crate::tally::Tally;
-use crate::trial::Trial;
+const COUNTS: [usize; 4] = [1, 2, 4, 8];
 
 pub fn fast() -> Workload {
-    let about = "a drain by four instances, with empty handlers";
-    let workload = Workload::new("instances", about, drain::BACKLOG);
-    compare(workload, Duration::ZERO, Some(0.85))
+    let points = COUNTS.map(|count| point(count, Duration::ZERO, (count == 4).then_some(0.85)));
+    Workload::new("instances", "a drain by 1 to 8 instances, with empty handlers", 100_000)
+        .with_all(points)
 }
 
 pub fn slow() -> Workload {
-    let about = "a drain by four instances, with handlers of 50 ms";
-    let workload = Workload::new("instances-slow", about, 10_000);
-    compare(workload, Duration::from_millis(50), None)
+    let points = COUNTS.map(|count| point(count, Duration::from_millis(50), None).share(8 / count));
+    Workload::new("instances-slow", "a drain by 1 to 8 instances, with handlers of 50 ms", 16_000)
+        .with_all(points)
 }
 
-fn compare(workload: Workload, work: Duration, target: Option<f64>) -> Workload {
-    let contender = |name, count| Contender::new(name, move |trial| run(trial, count, work));
-    workload.with(contender("four", 4).versus("one", target)).with(contender("one", 1))
-}
-
-async fn run(trial: Trial, count: usize, work: Duration) -> Result<Figures> {
-    let messages = trial.size.messages;
-    let mut instances = Vec::new();
-    for _ in 0..count {
-        instances.push(Library::open(&trial.database).await?);
-    }
-    trial.fill(&instances[0]).await?;
-
-    let tally = Tally::new(messages);
-    let clock = trial.start_clock().await?;
-    for instance in &instances {
-        let count = tally.handler();
-        instance
-            .queue
-            .subscribe(&TOPIC)
-            .concurrency(CONCURRENCY)
-            .handle(move |message| async move {
-                if !work.is_zero() {
-                    tokio::time::sleep(work).await;
-                }
-                count(&message.payload);
-                Ok(())
-            })
-            .await?;
-    }
-    let consumers: Vec<_> = instances.iter().map(|each| each as &dyn Design).collect();
-    tally.finish(&consumers).await?;
-    let time = clock.until_settled(consumers[0], messages).await?;
-    Ok(rate(messages, time, MESSAGES))
+fn point(instances: usize, work: Duration, target: Option<f64>) -> Contender {
+    let consumers = Consumers { instances, ..Consumers::working(work) };
+    let contender = consumers.contender(&instances.to_string());
+    if instances == 1 { contender } else { contender.versus("1", target) }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{Contender, TRANSACTIONS, Workload, bulk};
 use crate::designs::{Keys, Kind, Sender};
-use crate::report::{Figures, rate};
+use crate::figures::{Figures, rate};
 use crate::trial::Trial;
 
 pub fn single() -> Workload {
@@ -19,11 +19,11 @@ pub fn bulk() -> Workload {
     compare(Workload::new("keyed-bulk", about, 50_000), bulk::contender)
 }
 
-fn compare(workload: Workload, contender: fn(&'static str, Kind) -> Contender) -> Workload {
+fn compare(workload: Workload, contender: fn(&str, Kind) -> Contender) -> Workload {
     let with_keys = |name, keys| contender(name, Kind::Library(Sender::SameInstance, keys));
     workload
         .with(with_keys("dedup-key", Keys::Dedup).versus("unkeyed", None))
-        .with(with_keys("ordering-key", Keys::Ordering).versus("unkeyed", None))
+        .with(with_keys("ordering-key", Keys::Ordering(1_000)).versus("unkeyed", None))
         .with(with_keys("unkeyed", Keys::None))
 }
 

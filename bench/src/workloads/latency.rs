@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::{Contender, Workload};
 use crate::designs::{Keys, Kind, Sender};
-use crate::report::{Figures, P50, P99, percentiles};
+use crate::figures::{Figures, P50, P99, percentiles};
 use crate::tally::Tally;
 use crate::trial::Trial;
 
@@ -16,10 +16,10 @@ const QUIET_GAP: Duration = Duration::from_secs(4);
 /// Sent first and not counted, since each connection must prepare its statements.
 const WARM_UP: usize = 50;
 
-const OTHER_INSTANCE: Kind = Kind::Library(Sender::OtherInstance, Keys::None);
+pub const OTHER_INSTANCE: Kind = Kind::Library(Sender::OtherInstance, Keys::None);
+pub const BARE_SCAN: Kind = Kind::BareScan(Duration::from_millis(5));
 
 pub fn busy() -> Workload {
-    let contender = |name, kind| Contender::new(name, move |trial| run(trial, kind, BUSY_GAP));
     let handed = |name, kind| contender(name, kind).at_most(1.0, P50).at_most(3.0, P99);
     let scanned = |name, kind| {
         let contender = contender(name, kind).at_most(10.0, P50).at_most(30.0, P99);
@@ -27,14 +27,17 @@ pub fn busy() -> Workload {
     };
     let library = handed("library", Kind::LIBRARY);
     let plain = Kind::Library(Sender::PlainTransaction, Keys::None);
-    let bare_scan = Kind::BareScan(Duration::from_millis(5));
     Workload::new("latency", "commit to handler, at 150 messages/s", 1_500)
-        .with(library.versus("bare", None).versus("per-row", None))
+        .with(library.versus("bare", None).versus("per-row", None).versus_peers(None))
         .with(contender("bare", Kind::BareHandOff))
         .with(contender("per-row", Kind::PER_ROW))
         .with(scanned("other-instance", OTHER_INSTANCE))
         .with(scanned("plain-tx", plain))
-        .with(contender("bare-scan", bare_scan))
+        .with(contender("bare-scan", BARE_SCAN))
+}
+
+pub fn contender(name: &str, kind: Kind) -> Contender {
+    Contender::new(name, move |trial| run(trial, kind, BUSY_GAP))
 }
 
 pub fn quiet() -> Workload {

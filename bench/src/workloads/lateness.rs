@@ -7,11 +7,11 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result};
 use reliable_mq::Fixed;
 
-use super::crowded::plant;
 use super::latency::{BUSY_GAP, pace};
 use super::{Contender, Workload};
 use crate::designs::{CONCURRENCY, Library, Sender, TOPIC};
-use crate::report::{Figures, P99, percentiles};
+use crate::figures::{Figures, P99, percentiles};
+use crate::seed;
 use crate::tally::Tally;
 use crate::trial::Trial;
 
@@ -42,7 +42,7 @@ async fn run(trial: Trial, cause: Cause, sender: Sender) -> Result<Figures> {
     let library = Library::open(&trial.database).await?;
     let library = library.with_sender(sender, &trial.database).await?;
     if cause == Cause::CrowdedDelay {
-        plant(&trial.database, 1_000_000, &serde_json::to_string(&trial.order(0))?, 0, 1).await?;
+        seed::delayed(&trial.with_messages(1_000_000)).await?;
     }
     let tally = Tally::new(messages);
     let samples = Arc::new(Mutex::new(Vec::new()));

@@ -7,8 +7,8 @@ use reliable_mq::SubscribeBuilder;
 
 use super::{Contender, MESSAGES, Workload, drain};
 use crate::designs::{CONCURRENCY, Keys, Library, TOPIC};
+use crate::figures::{Figures, rate};
 use crate::order::Order;
-use crate::report::{Figures, rate};
 use crate::tally::Tally;
 use crate::trial::Trial;
 

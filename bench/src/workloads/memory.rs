@@ -9,7 +9,7 @@ use url::Url;
 
 use super::{Contender, Workload};
 use crate::designs::{Design, Library};
-use crate::report::{Figure, Figures};
+use crate::figures::{Figure, Figures};
 use crate::tally::Tally;
 use crate::trial::Trial;
 
@@ -49,7 +49,7 @@ async fn run(trial: Trial) -> Result<Figures> {
 
     let kib: f64 = String::from_utf8(output.stdout)?.trim().parse()?;
     let value = kib * 1024.0 / 1e6;
-    Ok(vec![Figure { value, unit: PEAK }])
+    Ok(vec![Figure::new(value, PEAK)])
 }
 
 /// The consumer process. It prints its peak in KiB, of which the tally is a byte a message.

@@ -1,4 +1,4 @@
-//! A drain of messages that take 1,000 ordering keys in turn.
+//! A drain of messages that take some ordering keys in turn.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -7,32 +7,47 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, ensure};
 
 use super::{Contender, MESSAGES, Workload, drain};
-use crate::designs::{Design, Keys, Library, ORDERING_KEYS};
-use crate::report::{Figures, rate};
+use crate::designs::{Design, Keys, Library};
+use crate::figures::{Figures, rate};
 use crate::tally::Tally;
 use crate::trial::Trial;
 
 pub fn workload() -> Workload {
     Workload::new("ordered", "a drain over 1,000 ordering keys", 100_000)
-        .with(Contender::new("ordered", run).versus("drain", 0.3))
+        .with(contender("ordered", 1_000).versus("drain", 0.3))
         .with(drain::plain("drain"))
 }
 
-async fn run(trial: Trial) -> Result<Figures> {
+pub fn sweep() -> Workload {
+    // Few keys allow few handlers at once, and so get fewer messages.
+    let points =
+        [(1, 200), (10, 40), (100, 10), (1_000, 4), (100_000, 1)].map(|(keys, divisor)| {
+            contender(&keys.to_string(), keys).share(divisor).versus("drain", None)
+        });
+    Workload::new("ordering-keys", "a drain over 1 to 100,000 ordering keys", 100_000)
+        .with_all(points)
+        .with(drain::plain("drain").share(2))
+}
+
+fn contender(name: &str, keys: usize) -> Contender {
+    Contender::new(name, move |trial| run(trial, keys))
+}
+
+async fn run(trial: Trial, keys: usize) -> Result<Figures> {
     let messages = trial.size.messages;
     let library = Library::open(&trial.database).await?;
-    let library = library.with_keys(Keys::Ordering);
+    let library = library.with_keys(Keys::Ordering(keys));
     trial.fill(&library).await?;
 
     let tally = Tally::new(messages);
-    let expected: Vec<_> = (0..ORDERING_KEYS).map(AtomicUsize::new).collect();
+    let expected: Vec<_> = (0..keys).map(AtomicUsize::new).collect();
     let misplaced = Arc::new(AtomicUsize::new(0));
     let (count, mistakes) = (tally.handler(), misplaced.clone());
     let clock = trial.start_clock().await?;
     library
         .consume(Arc::new(move |order| {
-            let next = &expected[order.number % ORDERING_KEYS];
-            if next.swap(order.number + ORDERING_KEYS, Relaxed) != order.number {
+            let next = &expected[order.number % keys];
+            if next.swap(order.number + keys, Relaxed) != order.number {
                 mistakes.fetch_add(1, Relaxed);
             }
             count(order);

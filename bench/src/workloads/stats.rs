@@ -5,10 +5,10 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use reliable_mq::admin::{Filter, Status};
 
-use super::crowded::plant;
 use super::{Contender, Workload};
-use crate::designs::{Design, Library, TOPIC};
-use crate::report::{Figures, P99, percentiles};
+use crate::designs::{Design, Library};
+use crate::figures::{Figures, P99, percentiles};
+use crate::seed;
 use crate::trial::Trial;
 
 pub fn workload() -> Workload {
@@ -18,16 +18,8 @@ pub fn workload() -> Workload {
 }
 
 async fn run(trial: Trial) -> Result<Figures> {
-    let (library, fifth) = (Library::open(&trial.database).await?, trial.size.messages.div_ceil(5));
-    library.queue.declare(&TOPIC, ["default"]).await?;
-    let (database, payload) = (&trial.database, serde_json::to_string(&trial.order(0))?);
-    tokio::try_join!(
-        plant(database, 2 * fifth, &payload, 2, 0),
-        plant(database, fifth, &payload, 0, 0),
-        plant(database, fifth, &payload, 0, 1),
-        plant(database, fifth, &payload, 3, 0),
-    )?;
-    database.rest().await?;
+    let library = Library::open(&trial.database).await?;
+    seed::mixed(&trial).await?;
 
     let (admin, mut samples) = (library.queue.admin(), Vec::new());
     for _ in 0..20 {
