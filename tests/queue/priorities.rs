@@ -16,27 +16,41 @@ fn shuffled() -> Vec<Outgoing<u64>> {
     payloads.into_iter().map(ranked).collect()
 }
 
-/// A row that is locked as a claim passes, or is given back on a stalled machine, comes a little late.
-/// The shuffled order has about a hundred steps up.
-fn assert_by_priority(payloads: &[u64]) {
-    let steps_up = payloads.windows(2).filter(|pair| pair[1] / 100 < pair[0] / 100).count();
-    let ranks = |third: &[u64]| third.iter().map(|n| n / 100).sum::<u64>();
-    assert!(steps_up <= 5 && ranks(&payloads[..100]) < ranks(&payloads[200..]), "{payloads:?}");
+/// A claim passes over a locked row, and MariaDB also locks the entry just past any range that it
+/// reads. So no range that the queue locks here may end at a message that is being claimed.
+#[tokio::test]
+async fn a_backlog_goes_by_priority_in_one_group_or_several() {
+    // The router's range ends in the oldest group, and each group's in the next.
+    for (declared, consumed) in [(&["a"][..], &["a"][..]), (&["idle", "a", "b"], &["b", "a"])] {
+        let db = Db::new().await;
+        // A settle locks consecutive ids as a range.
+        let queue = db.queue_on(db.pool_after("SET auto_increment_increment = 2"), |_| ()).await;
+        queue.declare(&JOBS, declared.iter().copied()).await.unwrap();
+        send_all(&queue, shuffled()).await;
+        assert_eq!(queue.admin().stats().await.unwrap()[0].ready.value, 300);
+        for group in consumed {
+            let seen = record(queue.subscribe(&JOBS).group(*group)).await.take(300).await;
+            assert!(seen.is_sorted_by_key(|n| n / 100), "{group} of {declared:?}: {seen:?}");
+        }
+    }
 }
 
 #[tokio::test]
-async fn a_backlog_goes_by_priority_in_one_group_or_several() {
-    for groups in [&["a"][..], &["a", "b"]] {
-        let db = Db::new().await;
-        let queue = db.queue().await;
-        queue.declare(&JOBS, groups.iter().copied()).await.unwrap();
-        send_all(&queue, shuffled()).await;
-        assert_eq!(queue.admin().stats().await.unwrap()[0].ready.value, 300);
-        for group in groups {
-            let seen = record(queue.subscribe(&JOBS).group(*group)).await;
-            assert_by_priority(&seen.take(300).await);
-        }
-    }
+async fn a_message_that_was_passed_over_does_not_wait_for_a_lower_backlog() {
+    let db = Db::new().await;
+    let (queue, (seen, log)) = (db.queue().await, Log::pair());
+    send_all(&queue, [100].into_iter().chain(200..300).map(ranked)).await;
+    let mut locker = db.pool.begin().await.unwrap();
+    locker.execute("SELECT id FROM mq_message WHERE id = 1 AND copy = 0 FOR UPDATE").await.unwrap();
+    let handler = |message: Message<u64>| async move {
+        sleep(ms(200)).await;
+        log.push(message.payload)
+    };
+    queue.subscribe(&JOBS).handle(handler).await.unwrap();
+    assert_eq!(seen.take(1).await[0], 200);
+    locker.commit().await.unwrap();
+    db.wait_count("id = 1 AND status = 2", 1).await;
+    assert!(!seen.all().contains(&299), "it waited for the backlog");
 }
 
 #[tokio::test]
