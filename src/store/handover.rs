@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use sqlx::MySqlConnection;
 
-use super::lane::ONE_ROW;
+use super::lane::{ONE_ROW, STOP_AT_END};
 use super::order::{self, KEYS_PER_STATEMENT, Key, begin_and_lock};
 use super::rows::{self, matching};
 use super::sql::{execute, fetch, get, literal, micros, text};
@@ -57,7 +57,8 @@ async fn hand_over(
         return Ok(routed);
     }
     let sql = format!(
-        "SELECT id, copy, size, lane_at {entries} ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED",
+        "SELECT {STOP_AT_END} id, copy, size, lane_at {entries}
+        ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED",
         entries = lane.entries(window.from),
         limit = window.rows,
     );

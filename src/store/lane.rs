@@ -17,6 +17,10 @@ pub(super) const LINGERING: &str =
 /// twenty times the cost, unless the row has a TEXT column in use.
 pub(super) const ONE_ROW: &str = "0 * (m.headers IS NULL)";
 
+/// A hint for a `SELECT` of [`Lane::entries`]. With the condition pushed down, MySQL notices the end
+/// of a range only at a live entry, and an old snapshot can fill the next lane with dead ones.
+pub(super) const STOP_AT_END: &str = "/*+ NO_ICP(m) */";
+
 /// What a lane holds. The numbers up to 7 are also the values of the `stage` column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {

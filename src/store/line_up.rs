@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use sqlx::MySqlConnection;
 
+use super::lane::STOP_AT_END;
 use super::order::{Key, begin_and_lock, held, set_holders};
 use super::route::placements;
 use super::rows::{self, Listed};
@@ -32,7 +33,7 @@ impl Store {
         let (copying, window) = (guess > 1, window.shared_by(guess));
         // One snapshot from the head: if it shows a message, it shows all that committed before it.
         let sql = format!(
-            "SELECT id, copy, {columns} {entries} ORDER BY lane_at, id LIMIT {limit}",
+            "SELECT {STOP_AT_END} id, copy, {columns} {entries} ORDER BY lane_at, id LIMIT {limit}",
             columns = rows::details(if copying { window.bytes / window.rows } else { 0 }),
             entries = lane.entries(Position::HEAD),
             limit = window.rows,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
-use super::lane::{LINGERING, ONE_ROW};
+use super::lane::{LINGERING, ONE_ROW, STOP_AT_END};
 use super::sql::{NOW_MICROS, fetch, get, join, with_json};
 use super::{Lane, Position, Store};
 use crate::time::Micros;
@@ -29,7 +29,7 @@ impl Store {
     pub(crate) async fn scan_from(&self, lanes: &[(&Lane, Micros)]) -> sqlx::Result<Firsts> {
         let probes = lanes.iter().enumerate().map(|(index, (lane, floor))| {
             format!(
-                "SELECT {index}, {NOW_MICROS}, (SELECT lane_at + {ONE_ROW} {entries}
+                "SELECT {index}, {NOW_MICROS}, (SELECT {STOP_AT_END} lane_at + {ONE_ROW} {entries}
                 AND (status <> 1 OR {LINGERING}) ORDER BY lane_at, id LIMIT 1)",
                 entries = lane.entries(Position::at(*floor)),
             )

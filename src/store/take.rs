@@ -3,7 +3,7 @@
 use sqlx::MySqlConnection;
 
 use super::expiry::close_expired;
-use super::lane::LINGERING;
+use super::lane::{LINGERING, STOP_AT_END};
 use super::rows::{Listed, details, ids, load, lock, update};
 use super::sql::{NOW_MICROS, fetch, fetch_and_last};
 use super::{Kind, Lane, Position, Row};
@@ -47,7 +47,8 @@ pub(super) async fn take(
     begun: bool,
 ) -> sqlx::Result<(Vec<Row>, Progress)> {
     let sql = format!(
-        "{begin} SELECT id, copy, {columns} {entries} AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING})
+        "{begin} SELECT {STOP_AT_END} id, copy, {columns} {entries}
+        AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING})
         ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}",
         begin = if begun { "" } else { "BEGIN;" },
         columns = details(window.bytes / window.rows.max(1)),
