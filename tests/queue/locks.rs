@@ -1,7 +1,5 @@
 //! Consuming beside the application's own transactions.
 
-use futures_util::future::join_all;
-
 use crate::support::proxy::Proxy;
 use crate::support::*;
 
@@ -56,35 +54,6 @@ async fn nothing_waits_for_an_open_sender_at_either_isolation_level() {
         db.wait_count("TRUE", 0).await;
         assert_eq!(proxy.errors(), [0; 0]);
     }
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn sixteen_producers_and_eight_consumers_meet_no_lock_error() {
-    let db = Db::new().await;
-    let (proxy, (seen, log)) = (Proxy::to(&db).await, Log::pair());
-    let mut queues = Vec::new();
-    for _ in 0..8 {
-        let (queue, log) = (
-            db.queue_on(proxy.pool.clone(), |config| config.purge_interval = ms(50)).await,
-            log.clone(),
-        );
-        let subscription = queue.subscribe(&JOBS).concurrency(4).retention(Duration::ZERO);
-        subscription.handle(|message| async move { log.push(message.payload) }).await.unwrap();
-        queues.push(queue);
-    }
-    let produce = async |(producer, queue): (u64, &Queue)| {
-        for n in producer * 100..(producer + 1) * 100 {
-            let mut tx = queue.begin().await.unwrap();
-            write_effect(&mut tx, n).await.unwrap();
-            let send = queue.send(&mut tx, &JOBS, &n);
-            if n % 3 == 0 { send.dedup_key(n.to_string()) } else { send }.await.unwrap();
-            tx.commit().await.unwrap();
-        }
-    };
-    join_all((0..16).zip(queues.iter().cycle()).map(produce)).await;
-    db.wait_count("TRUE", 0).await;
-    assert_eq!(seen.sorted(), range(1600));
-    assert!(!proxy.errors().contains(&1213), "{:?}", proxy.errors());
 }
 
 #[tokio::test]

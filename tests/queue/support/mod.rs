@@ -19,7 +19,6 @@ pub(crate) const JOBS: Topic<u64> = Topic::new("jobs");
 /// For messages that show that an instance has been working, when nothing else should happen.
 pub(crate) const OTHER: Topic<u64> = Topic::new("other");
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
-const DEADLINE: Duration = Duration::from_secs(60);
 
 pub(crate) const PENDING: u8 = 0;
 pub(crate) const RUNNING: u8 = 1;
@@ -28,6 +27,15 @@ pub(crate) const DEAD: u8 = 3;
 
 pub(crate) const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
+}
+
+/// The first is quick enough for every run. `FULL_SIZE=1` chooses the second.
+pub(crate) fn sized<T>(quick: T, full: T) -> T {
+    if std::env::var("FULL_SIZE").is_ok_and(|value| value == "1") { full } else { quick }
+}
+
+fn deadline() -> Duration {
+    Duration::from_secs(sized(60, 900))
 }
 
 pub(crate) fn config(change: impl FnOnce(&mut Config)) -> Config {
@@ -45,30 +53,39 @@ pub(crate) fn server() -> MySqlConnectOptions {
 pub(crate) struct Db {
     pub(crate) name: String,
     pub(crate) pool: MySqlPool,
+    server: MySqlConnectOptions,
     queues: Mutex<Vec<Queue>>,
 }
 
 impl Db {
     pub(crate) async fn empty() -> Self {
+        Self::empty_on(server()).await
+    }
+
+    pub(crate) async fn empty_on(server: MySqlConnectOptions) -> Self {
         let name = format!("mq_test_{:016x}", uuid::Uuid::new_v4().as_u64_pair().1);
-        let mut conn = server().connect().await.unwrap();
+        let mut conn = server.connect().await.unwrap();
         conn.execute(AssertSqlSafe(format!("CREATE DATABASE {name}"))).await.unwrap();
         conn.close().await.unwrap();
-        let pool =
-            MySqlPoolOptions::new().max_connections(24).connect_lazy_with(server().database(&name));
-        Self { name, pool, queues: Mutex::default() }
+        let options = server.clone().database(&name);
+        let pool = MySqlPoolOptions::new().max_connections(24).connect_lazy_with(options);
+        Self { name, pool, server, queues: Mutex::default() }
     }
 
     /// With the schema, and a table `effects` for handlers to write to.
     pub(crate) async fn new() -> Self {
-        let db = Self::empty().await;
+        Self::on(server()).await
+    }
+
+    pub(crate) async fn on(server: MySqlConnectOptions) -> Self {
+        let db = Self::empty_on(server).await;
         migrate(&db.pool).await.unwrap();
         db.run("CREATE TABLE effects (seq SERIAL, grp VARCHAR(20) NOT NULL DEFAULT '', n BIGINT NOT NULL)").await;
         db
     }
 
     pub(crate) fn options(&self) -> MySqlConnectOptions {
-        server().database(&self.name)
+        self.server.clone().database(&self.name)
     }
 
     pub(crate) async fn pool_of(&self, connections: u32) -> MySqlPool {
@@ -175,9 +192,9 @@ impl Db {
 impl Drop for Db {
     fn drop(&mut self) {
         // The test's runtime cannot run now, and its open transactions would block the drop.
-        let name = self.name.clone();
+        let (name, server) = (self.name.clone(), self.server.clone());
         let cleanup = async move {
-            let mut conn = server().connect().await?;
+            let mut conn = server.connect().await?;
             let sessions =
                 format!("SELECT id FROM information_schema.processlist WHERE db = '{name}'");
             for _ in 0..20 {
@@ -205,13 +222,13 @@ pub(crate) async fn wait_for<T: PartialEq + Debug>(expected: T, mut read: impl A
         if actual == expected {
             return;
         }
-        assert!(began.elapsed() < DEADLINE, "waited for {expected:?}, but it is {actual:?}");
+        assert!(began.elapsed() < deadline(), "waited for {expected:?}, but it is {actual:?}");
         sleep((began.elapsed() / 10).clamp(ms(5), ms(100))).await;
     }
 }
 
 pub(crate) async fn in_time<T>(future: impl IntoFuture<Output = T>) -> T {
-    tokio::time::timeout(DEADLINE, future.into_future()).await.expect("it did not finish")
+    tokio::time::timeout(deadline(), future.into_future()).await.expect("it did not finish")
 }
 
 pub(crate) async fn send(queue: &Queue, payload: u64) -> u64 {

@@ -10,7 +10,7 @@ use sqlx::mysql::{MySqlPoolOptions, MySqlSslMode};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{Db, Gate, server};
+use super::{Db, Gate};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -51,11 +51,13 @@ impl Proxy {
         let pool = MySqlPoolOptions::new().max_connections(24).connect_lazy_with(options);
         let state = Arc::<Mutex<State>>::default();
         let proxy = Self { pool, state: state.clone() };
+        let server = (db.options().get_host().to_owned(), db.options().get_port());
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
                 if !state.lock().refusing {
                     let cut = state.lock().cut.clone();
-                    tokio::spawn(cut.run_until_cancelled_owned(relay(client, state.clone())));
+                    let relay = relay(client, server.clone(), state.clone());
+                    tokio::spawn(cut.run_until_cancelled_owned(relay));
                 }
             }
         });
@@ -131,8 +133,12 @@ fn frame(sequence: u8, body: &[u8]) -> Vec<u8> {
     [&(body.len() as u32).to_le_bytes()[..3], &[sequence], body].concat()
 }
 
-async fn relay(mut client: TcpStream, state: Arc<Mutex<State>>) -> io::Result<()> {
-    let mut upstream = TcpStream::connect((server().get_host(), server().get_port())).await?;
+async fn relay(
+    mut client: TcpStream,
+    server: (String, u16),
+    state: Arc<Mutex<State>>,
+) -> io::Result<()> {
+    let mut upstream = TcpStream::connect(server).await?;
     client.set_nodelay(true)?;
     upstream.set_nodelay(true)?;
     let term = state.lock().term;
