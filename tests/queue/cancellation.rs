@@ -2,6 +2,7 @@
 
 use std::task::Poll;
 
+use crate::admin_changes::by;
 use crate::support::proxy::Proxy;
 use crate::support::*;
 
@@ -50,6 +51,50 @@ async fn a_transaction_dropped_at_any_point_leaves_a_pool_of_one_clean() {
         if finished {
             assert!(written && waits > 5);
             return;
+        }
+    }
+}
+
+#[tokio::test]
+async fn every_other_call_dropped_at_any_point_leaves_a_pool_of_one_clean() {
+    let db = Db::new().await;
+    let pool = pool_of_one(&db).await;
+    let queue = db.queue_on(pool.clone(), |_| ()).await;
+    let timer = |key: &str| Outgoing::new(&0).delay(HOUR).dedup_key(key);
+    send_all(&queue, [timer("cancelled"), timer("moved")]).await;
+    let mut sent = 0;
+    for call in ["start", "amend", "admin"] {
+        for waits in 0.. {
+            let finished = cut_short(waits, async {
+                match call {
+                    "start" => drop(Queue::new(pool.clone()).await.unwrap()),
+                    "admin" => {
+                        queue.declare(&OTHER, ["g"]).await.unwrap();
+                        queue.admin().pause("other", None, &by()).await.unwrap();
+                    }
+                    _ => {
+                        let mut tx = queue.begin().await.unwrap();
+                        let cancelled = queue.cancel(&mut tx, &JOBS, "cancelled").await.unwrap();
+                        let moved = queue.reschedule(&mut tx, &JOBS, "moved").delay(ms(0)).await;
+                        assert_eq!([cancelled, moved.unwrap()], [Amended::InTime; 2]);
+                        tx.rollback().await.unwrap();
+                    }
+                }
+            });
+            let finished = finished.await.is_some();
+
+            // Through the pool first: a transaction that was left open would hide this row.
+            let insert = "INSERT INTO mq_message (topic, payload) VALUES ('jobs', '1')";
+            in_time(pool.execute(insert)).await.unwrap();
+            assert_eq!(db.count("payload = '1'").await, sent + 1);
+            in_time(send(&queue, 1)).await;
+            sent += 2;
+            assert_eq!(db.count("payload = '1'").await, sent);
+            assert_eq!(db.count("status = 0 AND execute_at > UTC_TIMESTAMP(6)").await, 2);
+            if finished {
+                assert!(waits > 3, "{call}");
+                break;
+            }
         }
     }
 }

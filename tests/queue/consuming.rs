@@ -237,7 +237,8 @@ async fn claims_and_lists_read_few_rows_though_statistics_froze_on_an_empty_tabl
     db.run("ALTER TABLE mq_message STATS_PERSISTENT = 1, STATS_AUTO_RECALC = 0; ANALYZE TABLE mq_message").await;
     let proxy = Proxy::to(&db).await;
     let queue = db.queue_on(proxy.pool.clone(), |config| config.purge_interval = ms(200)).await;
-    db.plant(60_000, "topic, payload, status", "'jobs', n, IF(n < 30000, 2, 0)").await;
+    let rows = sized(60_000, 1_000_000);
+    db.plant(rows, "topic, payload, status", &format!("'jobs', n, IF(n < {rows} / 2, 2, 0)")).await;
     let seen = record(queue.subscribe(&JOBS)).await;
     seen.reach(1500).await;
     let purged = async || {
@@ -259,16 +260,28 @@ async fn claims_and_lists_read_few_rows_though_statistics_froze_on_an_empty_tabl
     let mut statements = proxy.take_statements();
     statements.retain(|sql| sql.contains("mq_message") && !sql.contains('?'));
     assert!(statements.iter().any(|sql| sql.contains("status = 2")));
+    let batch_size = |sql: &str| {
+        let (_, limit) = sql.split_once(" FOR UPDATE SKIP LOCKED")?.0.rsplit_once("LIMIT ")?;
+        limit.parse::<u64>().ok()
+    };
+    assert!(statements.iter().any(|sql| batch_size(sql).is_some()));
+    // Claims first, since the writes leave running rows in their way.
+    statements.sort_by_key(|sql| batch_size(sql).is_none());
     let mut conn = db.pool.acquire().await.unwrap();
-    let mut before = 0;
     for sql in statements {
+        let before = rows_read(&mut conn).await;
         conn.execute(sqlx::AssertSqlSafe(sql.clone())).await.unwrap();
-        let counters = conn.fetch_all("SHOW SESSION STATUS LIKE 'Handler_read%'").await.unwrap();
-        let value = |row| sqlx::Row::get_unchecked::<&str, _>(row, 1).parse::<u64>().unwrap();
-        let after: u64 = counters.iter().map(value).sum();
-        assert!(before == 0 || after - before < 15_000, "{} rows for {sql}", after - before);
-        before = after;
+        let read = rows_read(&mut conn).await - before;
+        // Reading the counters counts as some rows too.
+        let most = batch_size(&sql).map_or(15_000, |batch| batch + 50);
+        assert!(read <= most, "{read} rows for {sql}");
     }
+}
+
+async fn rows_read(conn: &mut sqlx::MySqlConnection) -> u64 {
+    let counters = conn.fetch_all("SHOW SESSION STATUS LIKE 'Handler_read%'").await.unwrap();
+    let value = |row| sqlx::Row::get_unchecked::<&str, _>(row, 1).parse::<u64>().unwrap();
+    counters.iter().map(value).sum()
 }
 
 #[tokio::test]

@@ -113,7 +113,9 @@ async fn under_kill_9_every_group_gets_every_effect_once_and_in_order() {
         let victim = [0, 1, 2, 0, 3, 4, 2, 5][round];
         workers[victim].1 = Worker::start(&db, &script(workers[victim].0));
     }
-    db.wait_count("status <> 2", 0).await;
+    // By lane, so that a failure tells a slow machine from a dead holder or a stalled key.
+    let lanes = "SELECT lane FROM mq_message WHERE status <> 2 ORDER BY lane";
+    wait_for(vec![], async || db.numbers(lanes).await).await;
 
     for (group, since) in joined {
         let effects =

@@ -139,13 +139,14 @@ async fn a_locked_message_holds_up_its_own_key_and_no_other() {
 #[tokio::test]
 async fn messages_behind_a_stalled_key_leave_the_scans_way() {
     let db = Db::new().await;
-    db.plant(20_000, "topic, payload, ordering_key", "'jobs', n + 1, 'stalled'").await;
+    let stalled = sized(20_000, 100_000);
+    db.plant(stalled, "topic, payload, ordering_key", "'jobs', n + 1, 'stalled'").await;
     let queue = db.queue().await;
     let seen = die_on_one(queue.subscribe(&JOBS)).await;
     send_all(&queue, [ordered(0, "free"), ordered(0, "free")]).await;
     db.wait_status(DONE, 2).await;
     assert_eq!(seen.sorted(), [0, 0, 1]);
-    assert_eq!(db.count("lane % 16 = 4").await, 19_999);
+    assert_eq!(db.count("lane % 16 = 4").await, stalled - 1);
 }
 
 #[tokio::test]

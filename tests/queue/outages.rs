@@ -22,17 +22,26 @@ async fn every_loop_carries_on(fault: Fault) {
     let callback = |letter: DeadLetter| async move { callback.push(letter.group) };
     queue.declare(&JOBS, ["a", "b"]).await.unwrap();
     for (topic, group) in [(JOBS, "a"), (JOBS, "b"), (OTHER, "c")] {
-        let subscription =
+        let mut subscription =
             queue.subscribe(&topic).group(group).concurrency(4).retention(Duration::ZERO);
+        if group == "b" {
+            subscription = subscription.rate_limit(1000, ms(1000)).global_concurrency(20);
+        }
         subscription.on_dead_letter(callback.clone()).handle(handler.clone()).await.unwrap();
     }
+    #[cfg(feature = "cron")]
+    queue.schedule("tick", &Topic::new("ticks"), &0).every(ms(200)).await.unwrap();
 
     let kinds = proxy.fail_each_kind_once(fault);
     let keyed = |n: u64| Outgoing::new(&n).dedup_key(n.to_string());
     send_all(&sender, (0..30).map(keyed).chain((30..40).map(|n| keyed(n).ordering_key("k")))).await;
-    db.plant(40, "topic, payload", "'other', n").await;
+    db.plant(39, "topic, payload", "'other', n").await;
+    // Claimed by an instance that is gone, so only the stuck-message reset can bring it back.
+    let in_c = "(SELECT id FROM mq_group WHERE name = 'c')";
+    let columns = "topic, payload, status, stage, owner, group_id";
+    db.plant(1, columns, &format!("'other', 39, 1, 5, 1, {in_c}")).await;
     wait_for((3, 3), async || {
-        (db.count("TRUE").await, db.count("status = 3 AND callbacks_left = 0").await)
+        (db.count("topic <> 'ticks'").await, db.count("status = 3 AND callbacks_left = 0").await)
     })
     .await;
 
@@ -42,6 +51,12 @@ async fn every_loop_carries_on(fault: Fault) {
         ["a", "b", "c"].into_iter().flat_map(|group| (0..40).map(move |n| (group.to_owned(), n)));
     assert_eq!(handled, all.collect::<Vec<_>>());
     assert!(["a", "b", "c"].iter().all(|group| dead.all().contains(&group.to_string())));
+    let live = "SELECT COUNT(*) FROM mq_instance WHERE expires_at > UTC_TIMESTAMP(6)";
+    wait_for(1, async || db.number(live).await).await;
+    if cfg!(feature = "cron") {
+        let ticks = db.count("topic = 'ticks'").await;
+        wait_for(true, async || db.count("topic = 'ticks'").await > ticks).await;
+    }
     assert!(kinds.lock().len() > 20, "{:#?}", kinds.lock());
 }
 

@@ -61,7 +61,8 @@ async fn a_purge_that_is_cut_off_keeps_its_progress_and_senders_notice_nothing()
     let sender = db.queue_with(|config| config.purge_interval = HOUR).await;
     sender.declare(&JOBS, ["g"]).await.unwrap();
     sender.shutdown().await;
-    db.plant(10_000, "topic, payload, status, updated_at", &format!("'jobs', n, 2, {OLD}")).await;
+    let rows = sized(10_000, 2_000_000);
+    db.plant(rows, "topic, payload, status, updated_at", &format!("'jobs', n, 2, {OLD}")).await;
     let mut open = sender.begin().await.unwrap();
     sender.send(&mut open, &JOBS, &1).await.unwrap();
 
@@ -71,12 +72,18 @@ async fn a_purge_that_is_cut_off_keeps_its_progress_and_senders_notice_nothing()
         (deletes > 3).then_some(Fault::Drop)
     });
     db.queue_on(proxy.pool.clone(), eager).await;
-    db.wait_status(DONE, 7000).await;
+    db.wait_status(DONE, rows - 3000).await;
     in_time(send(&sender, 2)).await;
     proxy.up();
-    db.wait_status(DONE, 0).await;
+    let mut sent = 2;
+    wait_for(0, async || {
+        send(&sender, 3).await;
+        sent += 1;
+        db.count("topic = 'jobs' AND lane = 8").await
+    })
+    .await;
     open.commit().await.unwrap();
-    assert_eq!((db.count("TRUE").await, proxy.errors()), (2, vec![]));
+    assert_eq!((db.count("TRUE").await, proxy.errors()), (sent, vec![]));
 }
 
 #[tokio::test]

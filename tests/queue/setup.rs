@@ -158,6 +158,7 @@ async fn bad_options_are_refused_by_name() {
     for (subscription, expected) in [
         (subscribe().concurrency(0), "concurrency is 0"),
         (subscribe().group(""), "1 to 128"),
+        (subscribe().group("g".repeat(129)), "1 to 128"),
         (subscribe().timeout(Duration::MAX), "100 years"),
         (subscribe().retention(Duration::MAX), "100 years"),
         (subscribe().retry(Exponential::default().factor(0.0)), "factor"),
