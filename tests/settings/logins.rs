@@ -43,8 +43,14 @@ async fn a_unix_socket() {
     let db = server.empty_db().await;
     // The server looks up no names, so `localhost` is the socket alone.
     let by_tcp = account(&db, "localhost", "").await;
-    assert_denied(by_tcp.clone()).await;
-    traffic(&db, &MySqlPool::connect_lazy_with(by_tcp.socket(server.file("socket")))).await;
+    // MySQL varies its error for an unknown account.
+    let refused = MySqlPool::connect_with(by_tcp.clone()).await;
+    assert!(matches!(refused, Err(sqlx::Error::Database(_))), "{refused:?}");
+    // Without TLS sqlx asks for an RSA key, which MySQL takes on a socket for a wrong password.
+    let tls =
+        if server.is_mariadb().await { MySqlSslMode::Disabled } else { MySqlSslMode::Required };
+    let by_socket = by_tcp.socket(server.file("socket")).ssl_mode(tls);
+    traffic(&db, &MySqlPool::connect_lazy_with(by_socket)).await;
 }
 
 /// A restart empties MySQL's cache of logins, so the password has to travel by TLS or under RSA.
