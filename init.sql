@@ -143,6 +143,7 @@ CREATE TABLE IF NOT EXISTS mq_instance (
     id         BIGINT UNSIGNED NOT NULL PRIMARY KEY,
     host       VARCHAR(255)    NOT NULL,
     pid        INT UNSIGNED    NOT NULL,
+    server     VARBINARY(300)  NOT NULL COMMENT 'the database server that it writes through',
     group_ids  MEDIUMTEXT      NOT NULL COMMENT 'JSON array of the groups that it runs',
     started_at DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
     expires_at DATETIME(6)     NOT NULL

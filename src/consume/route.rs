@@ -23,6 +23,9 @@ pub(super) async fn route(feed: Arc<Feed>) {
             () = feed.channel.unsorted.due() => {}
             () = feed.handover.due() => {}
         }
+        if feed.stopped.run_until_cancelled(feed.instance.alive()).await.is_none() {
+            return;
+        }
         run_once(&feed, &feed.handover, &mut sizer).await;
         run_once(&feed, &feed.channel.unsorted, &mut sizer).await;
         if feed.direct.borrow().is_none()

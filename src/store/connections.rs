@@ -96,6 +96,11 @@ impl Connections {
         self.shared.outages.load(SeqCst)
     }
 
+    /// Counts an outage, after which no connection that is open now is used again.
+    pub(super) fn start_over(&self) {
+        self.shared.outages.fetch_add(1, SeqCst);
+    }
+
     /// Runs `work` once. After an error or a dropped future the connection is closed, which rolls
     /// back whatever it had begun.
     pub(super) async fn run<'a, T>(
@@ -112,7 +117,7 @@ impl Connections {
         })
         .await;
         if result.as_ref().is_err_and(fault::is_outage) {
-            self.shared.outages.fetch_add(1, SeqCst);
+            self.start_over();
         }
         result
     }

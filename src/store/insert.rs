@@ -258,8 +258,9 @@ impl Insert<'_> {
         }
         // Deleted and not rolled back to a savepoint, which could leave locks that block others.
         let sql = format!(
-            "DELETE m FROM JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$')) j
+            "{}DELETE m FROM JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$')) j
             STRAIGHT_JOIN mq_message m FORCE INDEX (PRIMARY) ON m.id = j.id AND m.copy = 0",
+            self.store.server.past_safe_updates(),
             list(duplicates)
         );
         execute(conn, sql).await.map(drop)

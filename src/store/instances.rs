@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::sql::{NOW, execute, fetch, get, list, literal, micros};
-use super::{Counts, Fence, GroupId, Kind, Store};
+use super::writers::{THIS_SERVER, elsewhere};
+use super::{Counts, Fence, GroupId, Kind, Rivals, Store};
 use crate::time::Micros;
 
 /// A claimed row that may have nobody working on it.
@@ -47,23 +48,31 @@ impl Store {
         self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
     }
 
+    /// Writes a heartbeat, and shows `rivals` those that went through other servers.
     pub(crate) async fn beat(
         &self,
         instance: u64,
         groups: &[GroupId],
         lasts: Duration,
+        rivals: &mut Rivals,
     ) -> sqlx::Result<()> {
         let host: String = gethostname::gethostname().to_string_lossy().chars().take(255).collect();
         let expiry = format!("{NOW} + INTERVAL {} MICROSECOND", Micros::span(lasts));
         let sql = format!(
-            "INSERT INTO mq_instance (id, host, pid, group_ids, expires_at)
-            VALUES ({instance}, {host}, {pid}, '[{groups}]', {expiry})
-            ON DUPLICATE KEY UPDATE group_ids = VALUES(group_ids), expires_at = {expiry}",
+            "INSERT INTO mq_instance (id, host, pid, server, group_ids, expires_at)
+            VALUES ({instance}, {host}, {pid}, {THIS_SERVER}, '[{groups}]', {expiry})
+            ON DUPLICATE KEY UPDATE server = VALUES(server), group_ids = VALUES(group_ids), expires_at = {expiry};
+            {elsewhere}",
+            elsewhere = elsewhere(),
             groups = list(groups.iter().map(|group| group.0)),
             host = literal(host),
             pid = std::process::id(),
         );
-        self.heartbeat.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+        rivals.observe(&self.heartbeat.run(|conn| Box::pin(fetch(conn, sql))).await?)?;
+        let Some(complaint) = rivals.complaint() else { return Ok(()) };
+        // We may be the ones who were left on a former writer.
+        self.heartbeat.start_over();
+        Err(sqlx::Error::Configuration(complaint.into()))
     }
 
     pub(crate) async fn retire(&self, instance: u64) -> sqlx::Result<()> {

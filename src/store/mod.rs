@@ -36,6 +36,7 @@ mod sql;
 mod take;
 #[cfg(feature = "testing")]
 pub(crate) mod testing;
+mod writers;
 
 use std::time::{Duration, Instant};
 
@@ -63,6 +64,7 @@ pub use schema::{INIT_SQL, migrate};
 pub(crate) use settle::{Change, Fence, Next, Rewrite, Settled};
 pub(crate) use spares::Spares;
 pub(crate) use take::{Progress, Window};
+pub(crate) use writers::Rivals;
 
 use crate::Error;
 use connections::Connections;
@@ -93,7 +95,7 @@ impl Store {
         let work = Connections::new(&pool, &server, stuck_timeout, WORK_CONNECTIONS);
         let heartbeat = work.sibling((stuck_timeout / 3).max(Duration::from_secs(1)));
         let admin = Connections::new(&pool, &server, ADMIN_PATIENCE, ADMIN_CONNECTIONS);
-        Ok(Self {
+        let store = Self {
             admin,
             pool,
             server,
@@ -101,7 +103,9 @@ impl Store {
             heartbeat,
             doubt_until: Mutex::new(Instant::now()),
             pressure: Default::default(),
-        })
+        };
+        store.check_one_writer().await?;
+        Ok(store)
     }
 
     /// Goes up each time this instance loses the database.

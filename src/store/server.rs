@@ -15,12 +15,15 @@ const PACKET_MARGIN_BYTES: usize = 64 << 10;
 pub(super) struct Server {
     packet_bytes: usize,
     has_snapshot_isolation: bool,
+    is_mariadb: bool,
+    pub(super) is_galera: bool,
 }
 
 impl Server {
     pub(super) async fn inspect(conn: &mut MySqlConnection) -> Result<Self, Error> {
         let sql = "SHOW VARIABLES WHERE Variable_name IN ('version', 'log_bin', 'binlog_format',
-            'max_allowed_packet', 'innodb_snapshot_isolation')";
+            'max_allowed_packet', 'innodb_snapshot_isolation', 'group_replication_single_primary_mode',
+            'wsrep_on', 'wsrep_auto_increment_control')";
         let mut variables = HashMap::new();
         for row in fetch(conn, sql).await? {
             variables.insert(text(&row, 0)?, text(&row, 1)?);
@@ -36,6 +39,22 @@ impl Server {
                 that keep consumers from blocking senders: set binlog_format = ROW"
                 .into());
         }
+        if get("group_replication_single_primary_mode") == "OFF" {
+            return Err(
+                "the group is in multi-primary mode, where a lock holds on one node only: \
+                call group_replication_switch_to_single_primary_mode()"
+                    .into(),
+            );
+        }
+        let is_galera = get("wsrep_on") == "ON";
+        if is_galera && get("wsrep_auto_increment_control") == "ON" {
+            return Err(
+                "this Galera cluster is set up for several writers, so the step between ids \
+                can change at any moment: send all writes to one node, and set \
+                wsrep_auto_increment_control = OFF on every node"
+                    .into(),
+            );
+        }
         let packet_bytes = get("max_allowed_packet").parse().unwrap_or(0);
         if packet_bytes < LEAST_PACKET_BYTES {
             return Err(format!(
@@ -44,6 +63,8 @@ impl Server {
         }
         Ok(Self {
             packet_bytes,
+            is_galera,
+            is_mariadb: get("version").contains("MariaDB"),
             has_snapshot_isolation: variables.contains_key("innodb_snapshot_isolation"),
         })
     }
@@ -66,6 +87,11 @@ impl Server {
         } else {
             ""
         }
+    }
+
+    /// Prefixes a write through `JSON_TABLE` in the caller's transaction, which MariaDB deems unsafe.
+    pub(super) fn past_safe_updates(&self) -> &'static str {
+        if self.is_mariadb { "SET STATEMENT sql_safe_updates = 0 FOR " } else { "" }
     }
 
     /// Makes our own sessions the same on every server.

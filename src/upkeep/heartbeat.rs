@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use crate::consume::Subscriptions;
-use crate::store::GroupId;
+use crate::store::{GroupId, Rivals};
 
 /// Since when, and until when, heartbeats have succeeded without a gap.
 #[derive(Debug, Default)]
@@ -32,15 +32,17 @@ impl Contact {
 pub(super) async fn run(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>) {
     let (instance, mut changes) = (&subscriptions.instance, subscriptions.consuming());
     let (pulse, stuck_timeout) = (instance.pulses.add("heartbeat"), instance.config.stuck_timeout);
+    let mut rivals = Rivals::default();
     loop {
         let began = Instant::now();
         changes.mark_unchanged();
         let groups: Vec<GroupId> = subscriptions.by_group().into_keys().collect();
-        if pulse
-            .check(instance.store.beat(instance.id, &groups, stuck_timeout).await)
-            .await
-            .is_some()
-        {
+        let beat = instance.store.beat(instance.id, &groups, stuck_timeout, &mut rivals).await;
+        if rivals.complaint().is_some() {
+            // Our locks mean nothing on the other server, so claims stop at once.
+            instance.renew(began);
+        }
+        if pulse.check(beat).await.is_some() {
             // A tenth short, so that we give up our claims before anyone may take them.
             instance.renew(began + stuck_timeout * 9 / 10);
             contact.record(stuck_timeout);
