@@ -27,7 +27,7 @@ const SAMPLED_CONNECTIONS: usize = 4;
 pub(super) fn elsewhere() -> String {
     format!(
         "SELECT id, server, {expires} FROM mq_instance WHERE server <> {THIS_SERVER} AND expires_at > {NOW}
-        AND CAST(CONCAT(@@read_only, @@innodb_read_only) AS BINARY) IN ('00', 'OFF0')",
+        AND CAST(CONCAT(@@read_only, @@innodb_read_only) AS BINARY) IN ('00', 'OFFOFF')",
         expires = micros("expires_at"),
     )
 }

@@ -1,0 +1,97 @@
+//! Judging a history. It knows nothing of the library but its promises.
+
+mod delivery;
+mod facts;
+mod health;
+mod order;
+mod repeats;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use crate::history::Record;
+use facts::Facts;
+
+const SHOWN_OF_EACH: usize = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Violation {
+    /// A committed message is neither handled, dead nor closed.
+    Lost,
+    /// A message was delivered though its transaction rolled back, or its key was taken.
+    Phantom,
+    /// A producer was told the opposite of what became of its transaction.
+    FalseOutcome,
+    /// A deduplication key has two messages, or turned one away and has none.
+    BrokenKey,
+    EffectMissing,
+    EffectDoubled,
+    OutOfOrder,
+    Early,
+    UnexplainedDuplicate,
+    /// A message lost a retry though its handler had not failed.
+    RetryUsed,
+    TickLostOrDoubled,
+    LockError,
+    /// Something is pending, running or holding a key after the drain.
+    Undrained,
+    InstanceDied,
+    SlowFailover,
+    Growth,
+    /// The history is cut short, or shows too little to prove anything.
+    Vacuous,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Verdict {
+    pub(crate) violations: BTreeMap<Violation, Vec<String>>,
+    counts: Vec<(String, u64)>,
+}
+
+impl Verdict {
+    fn fail(&mut self, violation: Violation, detail: String) {
+        self.violations.entry(violation).or_default().push(detail);
+    }
+
+    fn count(&mut self, name: &str, count: usize) {
+        self.counts.push((name.into(), count as u64));
+    }
+}
+
+pub(crate) fn judge(history: &[Record]) -> Verdict {
+    let (facts, mut verdict) = (Facts::gather(history), Verdict::default());
+    for rule in [
+        delivery::transactions,
+        delivery::messages,
+        delivery::phantoms,
+        delivery::keys,
+        delivery::effects,
+        delivery::ticks,
+        order::handlers,
+        order::effects,
+        repeats::duplicates,
+        repeats::retries,
+        health::ending,
+        health::failovers,
+        health::growth,
+    ] {
+        rule(&facts, &mut verdict);
+    }
+    verdict
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (violation, details) in &self.violations {
+            for detail in details.iter().take(SHOWN_OF_EACH) {
+                writeln!(f, "{violation:?} (one of {}): {detail}", details.len())?;
+            }
+        }
+        for (name, count) in &self.counts {
+            write!(f, "{name}={count} ")?;
+        }
+        write!(f, "violations={}", self.violations.values().map(Vec::len).sum::<usize>())
+    }
+}

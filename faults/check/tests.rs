@@ -1,0 +1,269 @@
+//! The checker on histories that are known to be bad, each beside a like one that is good.
+
+use super::Violation::*;
+use super::*;
+use crate::history::{Event, Fault, Letter, Outcome, Process, SECOND, Time};
+use crate::traffic::{Group, Kind, TICK, Uid};
+
+/// Times are in seconds. Each transaction sends its own number as the first uid.
+#[derive(Clone)]
+struct Story(Vec<Record>);
+
+impl Story {
+    fn new() -> Self {
+        let story = Self(Vec::new()).at(1000, Event::Over { soak: false });
+        story.send(0, 900, Kind::Plain).run(1, 1, Group::Plain, 900)
+    }
+
+    fn by(mut self, second: Time, process: Process, event: Event) -> Self {
+        self.0.push(Record(second * SECOND, process, event));
+        self
+    }
+
+    fn at(self, second: Time, event: Event) -> Self {
+        self.by(second, 1, event)
+    }
+
+    fn attempt(
+        self,
+        second: Time,
+        kind: Kind,
+        letters: Vec<Letter>,
+        outcome: Outcome,
+        stored: bool,
+    ) -> Self {
+        let tx = letters[0].uid;
+        self.at(second, Event::Sending { tx, kind, letters })
+            .at(second, Event::Ended { tx, outcome, error: None })
+            .at(999, Event::Ledger { txs: stored.then_some(tx).into_iter().collect() })
+    }
+
+    fn send(self, second: Time, uid: Uid, kind: Kind) -> Self {
+        self.attempt(second, kind, vec![letter(uid)], Outcome::Committed, true)
+    }
+
+    /// A handler that takes a second.
+    fn try_run(
+        self,
+        second: Time,
+        process: Process,
+        (group, uid): (Group, Uid),
+        retries: u32,
+        ok: bool,
+    ) -> Self {
+        let run = self.0.len() as u64;
+        self.by(second, process, Event::Began { run, group, uid, id: uid, retries }).by(
+            second + 1,
+            process,
+            Event::Finished { run, ok },
+        )
+    }
+
+    fn run(self, second: Time, process: Process, group: Group, uid: Uid) -> Self {
+        self.try_run(second, process, (group, uid), 0, true)
+    }
+
+    fn effects(self, group: Group, uids: &[Uid]) -> Self {
+        self.at(999, Event::Effects { group, uids: uids.to_vec() })
+    }
+
+    fn left(self, uid: Uid, status: u8) -> Self {
+        self.at(999, Event::Left { group: Some(Group::Plain), uid, status })
+    }
+
+    fn fault(self, fault: Fault, process: Option<Process>, from: Time, to: Time) -> Self {
+        self.by(to, 0, Event::Injected { fault, process, since: from * SECOND })
+    }
+
+    #[track_caller]
+    fn shows(mut self, expected: &[Violation]) {
+        self.0.sort_by_key(|record| record.0);
+        let verdict = judge(&self.0);
+        assert_eq!(verdict.violations.keys().copied().collect::<Vec<_>>(), expected, "{verdict}");
+    }
+}
+
+fn letter(uid: Uid) -> Letter {
+    Letter { uid, key: Some(7), due: None }
+}
+
+#[test]
+fn a_committed_message_must_be_handled_dead_or_closed_in_every_group() {
+    let sent = Story::new().send(1, 1, Kind::Plain);
+    let closing = sent.clone().at(2, Event::Closing { group: Group::Plain, uid: 1 });
+    sent.clone().run(2, 1, Group::Plain, 1).shows(&[]);
+    sent.clone().left(1, 3).shows(&[]);
+    closing.clone().shows(&[]);
+
+    sent.clone().shows(&[Lost]);
+    sent.clone().try_run(2, 1, (Group::Plain, 1), 0, false).shows(&[Lost]);
+    sent.left(1, 4).shows(&[Lost]);
+    closing.at(3, Event::NotClosed { group: Group::Plain, uid: 1 }).shows(&[Lost]);
+    Story::new().send(1, 1, Kind::Groups).run(2, 1, Group::First, 1).shows(&[Lost]);
+    Story::new().attempt(1, Kind::Plain, vec![letter(1)], Outcome::Unknown, true).shows(&[Lost]);
+}
+
+#[test]
+fn only_what_committed_is_delivered_and_producers_are_told_the_truth() {
+    let attempt =
+        |outcome, stored| Story::new().attempt(1, Kind::Plain, vec![letter(1)], outcome, stored);
+    attempt(Outcome::RolledBack, false).shows(&[]);
+    attempt(Outcome::Unknown, true).run(2, 1, Group::Plain, 1).shows(&[]);
+
+    attempt(Outcome::RolledBack, false).run(2, 1, Group::Plain, 1).shows(&[Phantom]);
+    attempt(Outcome::Unknown, false).run(2, 1, Group::Plain, 1).shows(&[Phantom]);
+    attempt(Outcome::Committed, false).shows(&[FalseOutcome]);
+    attempt(Outcome::RolledBack, true).run(2, 1, Group::Plain, 1).shows(&[FalseOutcome]);
+    Story::new().run(2, 1, Group::Keyed, 900).shows(&[Phantom]);
+}
+
+#[test]
+fn a_key_has_exactly_one_message() {
+    let turned_away = |story: Story| story.at(3, Event::Duplicates { tx: 2, uids: vec![2] });
+    let twice =
+        Story::new().send(1, 1, Kind::Keyed).run(4, 1, Group::Keyed, 1).send(2, 2, Kind::Keyed);
+    turned_away(twice.clone()).shows(&[]);
+
+    turned_away(twice.clone()).run(4, 1, Group::Keyed, 2).shows(&[Phantom]);
+    twice.run(4, 1, Group::Keyed, 2).shows(&[BrokenKey]);
+    turned_away(Story::new().send(2, 2, Kind::Keyed)).shows(&[BrokenKey]);
+}
+
+#[test]
+fn an_effect_happens_once() {
+    let sent = Story::new().send(1, 1, Kind::Once);
+    let ran = sent.clone().run(2, 1, Group::Once, 1);
+    ran.clone().effects(Group::Once, &[1]).shows(&[]);
+    sent.try_run(2, 1, (Group::Once, 1), 0, false).effects(Group::Once, &[1]).shows(&[]);
+
+    ran.clone().shows(&[EffectMissing]);
+    ran.clone().effects(Group::Once, &[1, 1]).shows(&[EffectDoubled]);
+    let killed = ran.effects(Group::Once, &[1]).fault(Fault::KillInstance, Some(1), 3, 3);
+    killed.try_run(9, 2, (Group::Once, 1), 0, false).shows(&[UnexplainedDuplicate]);
+}
+
+#[test]
+fn a_key_runs_in_order_and_one_at_a_time() {
+    let once =
+        |story: Story| story.run(10, 2, Group::OrderedOnce, 1).run(12, 2, Group::OrderedOnce, 2);
+    let plain = |story: &Story, a, b| {
+        story.clone().run(a, 1, Group::Ordered, 1).run(b, 2, Group::Ordered, 2)
+    };
+    let apart = once(Story::new().send(1, 1, Kind::Ordered).send(2, 2, Kind::Ordered));
+    let together = once(Story::new().attempt(
+        1,
+        Kind::Ordered,
+        vec![letter(1), letter(2)],
+        Outcome::Committed,
+        true,
+    ));
+    for sent in [apart, together] {
+        plain(&sent, 10, 12).effects(Group::OrderedOnce, &[2, 1]).shows(&[OutOfOrder]);
+        let sent = sent.effects(Group::OrderedOnce, &[1, 2]);
+        plain(&sent, 10, 12).shows(&[]);
+        plain(&sent, 12, 10).shows(&[OutOfOrder]);
+        plain(&sent, 10, 10).shows(&[OutOfOrder]);
+        plain(&sent, 10, 10).fault(Fault::FreezeInstance, Some(1), 10, 11).shows(&[]);
+        plain(&sent, 10, 10).fault(Fault::Partition, Some(1), 10, 11).shows(&[OutOfOrder]);
+    }
+    let racing = once(Story::new().send(1, 1, Kind::Ordered).send(1, 2, Kind::Ordered));
+    plain(&racing, 12, 10).effects(Group::OrderedOnce, &[2, 1]).shows(&[]);
+}
+
+#[test]
+fn nothing_is_early() {
+    let due = Letter { due: Some(5 * SECOND), ..letter(1) };
+    let sent = Story::new().attempt(1, Kind::Delayed, vec![due], Outcome::Committed, true);
+    sent.clone().run(5, 1, Group::Delayed, 1).shows(&[]);
+    sent.run(4, 1, Group::Delayed, 1).shows(&[Early]);
+}
+
+#[test]
+fn a_duplicate_needs_a_fault_of_the_right_kind_process_and_time() {
+    let twice = Story::new().send(1, 1, Kind::Plain).run(10, 1, Group::Plain, 1).run(
+        60,
+        2,
+        Group::Plain,
+        1,
+    );
+    let with = |fault, process, from, to| twice.clone().fault(fault, process, from, to);
+    with(Fault::KillInstance, Some(1), 12, 12).shows(&[]);
+    with(Fault::ReadOnly, None, 11, 30).fault(Fault::RollingRestart, Some(1), 28, 29).shows(&[]);
+
+    for unexplained in [
+        twice.clone(),
+        with(Fault::KillInstance, Some(2), 12, 12),
+        with(Fault::KillInstance, Some(1), 30, 30),
+        with(Fault::SkewClock, Some(1), 10, 12),
+        with(Fault::RollingRestart, Some(1), 11, 12),
+        with(Fault::KillServer, None, 10, 20),
+    ] {
+        unexplained.shows(&[UnexplainedDuplicate]);
+    }
+}
+
+#[test]
+fn only_a_failure_uses_a_retry() {
+    let sent = Story::new().send(1, 1, Kind::Plain);
+    let retried = |story: Story| story.try_run(5, 1, (Group::Plain, 1), 1, true);
+    retried(sent.clone().try_run(2, 1, (Group::Plain, 1), 0, false)).shows(&[]);
+    retried(sent).shows(&[RetryUsed]);
+}
+
+#[test]
+fn every_tick_has_one_message() {
+    let due = |tick: u64| tick * TICK.as_micros() as u64;
+    let ticks = |skipped| {
+        let ticks = (1..10).filter(|tick| *tick != skipped);
+        ticks.fold(Story::new(), |story, tick| story.run(20, 1, Group::Tick, due(tick)))
+    };
+    ticks(0).shows(&[]);
+    ticks(3).shows(&[TickLostOrDoubled]);
+    let again = Event::Began { run: 500, group: Group::Tick, uid: due(2), id: 1, retries: 0 };
+    ticks(0).at(30, again).shows(&[UnexplainedDuplicate, TickLostOrDoubled]);
+}
+
+#[test]
+fn a_producer_sees_a_lock_error_only_in_a_race_for_a_key() {
+    let deadlocked = |kind| {
+        let story = Story::new().attempt(1, kind, vec![letter(1)], Outcome::RolledBack, false);
+        story.at(2, Event::Ended { tx: 1, outcome: Outcome::RolledBack, error: Some(1213) })
+    };
+    deadlocked(Kind::Keyed).shows(&[]);
+    deadlocked(Kind::Plain).shows(&[LockError]);
+}
+
+#[test]
+fn a_run_must_drain_and_end() {
+    Story::new().left(900, 1).shows(&[Undrained]);
+    Story::new().at(999, Event::HeldKeys { keys: 1 }).shows(&[Undrained]);
+    Story::new().at(5, Event::Died { process: 1, how: "a panic".into() }).shows(&[InstanceDied]);
+    Story(Story::new().0[1..].to_vec()).shows(&[Vacuous]);
+    Story(Story::new().0[..1].to_vec()).shows(&[Vacuous]);
+}
+
+#[test]
+fn work_resumes_within_five_seconds_of_a_failover() {
+    let resumed = |handled| {
+        Story::new().at(10, Event::Writable).send(11, 1, Kind::Plain).run(
+            handled,
+            1,
+            Group::Plain,
+            1,
+        )
+    };
+    resumed(15).shows(&[]);
+    resumed(16).shows(&[SlowFailover]);
+}
+
+#[test]
+fn a_soak_must_stay_flat() {
+    let soak = |values: &[u64]| {
+        let measured =
+            |story: Story, &value| story.at(5, Event::Measured { gauge: "rows".into(), value });
+        values.iter().fold(Story::new().at(1000, Event::Over { soak: true }), measured)
+    };
+    soak(&[10, 50, 100, 90, 105, 95]).shows(&[]);
+    soak(&[10, 20, 30, 40, 50, 60]).shows(&[Growth]);
+    soak(&[]).shows(&[Vacuous]);
+}

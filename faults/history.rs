@@ -1,0 +1,194 @@
+//! What happened, as lines of JSON: one file for each process.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use clap::ValueEnum;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::traffic::{Group, Kind, Uid};
+
+/// Microseconds since 1970, by the clock that the database reads.
+pub(crate) type Time = i64;
+pub(crate) const SECOND: Time = 1_000_000;
+/// One start of one instance. The conductor is 0.
+pub(crate) type Process = u64;
+
+/// rustix asks the kernel itself, so an instance's skewed clock does not show here.
+pub(crate) fn now() -> Time {
+    let time = clock_gettime(ClockId::Realtime);
+    time.tv_sec * SECOND + time.tv_nsec / 1000
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Record(pub(crate) Time, pub(crate) Process, pub(crate) Event);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Event {
+    /// Written before the first send. The transaction also stores its number in `ledger`.
+    Sending {
+        tx: u64,
+        kind: Kind,
+        letters: Vec<Letter>,
+    },
+    /// These were not stored, since their keys were taken. Written before the commit.
+    Duplicates {
+        tx: u64,
+        uids: Vec<Uid>,
+    },
+    Ended {
+        tx: u64,
+        outcome: Outcome,
+        error: Option<u16>,
+    },
+    /// A handler began. For a tick, `uid` is its due time.
+    Began {
+        run: u64,
+        group: Group,
+        uid: Uid,
+        id: u64,
+        retries: u32,
+    },
+    /// It returned, panicked or was cancelled. A killed one has no such line.
+    Finished {
+        run: u64,
+        ok: bool,
+    },
+    /// An admin is about to close this message, and then learns that nothing changed.
+    Closing {
+        group: Group,
+        uid: Uid,
+    },
+    NotClosed {
+        group: Group,
+        uid: Uid,
+    },
+    Resent {
+        messages: u64,
+    },
+    /// How far this process's clock is from the database's, written when that changes.
+    Skewed {
+        seconds: i64,
+    },
+
+    /// It lasted from `since` until now. With no process, it concerned all.
+    Injected {
+        fault: Fault,
+        process: Option<Process>,
+        since: Time,
+    },
+    /// An instance ended though nobody asked it to, or did not end when asked.
+    Died {
+        process: Process,
+        how: String,
+    },
+    /// A new writer has taken its first write.
+    Writable,
+    Measured {
+        gauge: String,
+        value: u64,
+    },
+
+    /// What the tables held after the drain.
+    Ledger {
+        txs: Vec<u64>,
+    },
+    Effects {
+        group: Group,
+        uids: Vec<Uid>,
+    },
+    Left {
+        group: Option<Group>,
+        uid: Uid,
+        status: u8,
+    },
+    HeldKeys {
+        keys: u64,
+    },
+    /// The last line of a whole history.
+    Over {
+        soak: bool,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Letter {
+    pub(crate) uid: Uid,
+    /// The ordering key or the deduplication key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) key: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) due: Option<Time>,
+}
+
+/// What the producer was told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Outcome {
+    Committed,
+    RolledBack,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ValueEnum)]
+pub(crate) enum Fault {
+    KillInstance,
+    FreezeInstance,
+    AbortHandler,
+    RollingRestart,
+    SkewClock,
+    ExhaustPool,
+    CutConnections,
+    DelayConnections,
+    /// The open connections go silent, and new ones work.
+    SwallowConnections,
+    /// New ones are silent too.
+    Partition,
+    LoseCommitReplies,
+    ReadOnly,
+    KillServer,
+    KillBroker,
+    KillWriter,
+    SwitchWriter,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Recorder(Process, Arc<File>);
+
+impl Recorder {
+    pub(crate) fn create(directory: &Path, process: Process) -> std::io::Result<Self> {
+        let path = directory.join(format!("{process}.jsonl"));
+        Ok(Self(process, Arc::new(File::options().create_new(true).append(true).open(path)?)))
+    }
+
+    /// One unbuffered write, so that kill -9 loses nothing that has happened.
+    pub(crate) fn record(&self, event: Event) {
+        let mut line = serde_json::to_vec(&Record(now(), self.0, event)).expect("plain data");
+        line.push(b'\n');
+        (&*self.1).write_all(&line).expect("the history can be written");
+    }
+}
+
+/// All records, in order of time.
+pub(crate) fn load(directory: &Path) -> anyhow::Result<Vec<Record>> {
+    let mut records = Vec::new();
+    for entry in fs::read_dir(directory).with_context(|| directory.display().to_string())? {
+        let path = entry?.path();
+        if path.extension().is_none_or(|extension| extension != "jsonl") {
+            continue;
+        }
+        for line in BufReader::new(File::open(&path)?).lines() {
+            match serde_json::from_str(&line?) {
+                Ok(record) => records.push(record),
+                // kill -9 can cut a write at the edge of a page.
+                Err(error) if error.is_eof() => {}
+                Err(error) => return Err(error).with_context(|| path.display().to_string()),
+            }
+        }
+    }
+    records.sort_by_key(|Record(time, ..)| *time);
+    Ok(records)
+}

@@ -1,0 +1,138 @@
+//! Business transactions that send.
+
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use reliable_mq::{Error, InTransaction, Outgoing};
+use sqlx::MySqlConnection;
+use sqlx::mysql::MySqlDatabaseError;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::{App, deadlock};
+use crate::history::{Event, Letter, Outcome, SECOND, now};
+use crate::traffic::{Kind, Uid};
+
+pub(super) const TASKS: usize = 3;
+/// As a web framework does, this drops the future wherever it is.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
+const ORDERING_KEYS: u64 = 200;
+
+/// Each kind, with the most messages that one transaction sends.
+const MIX: [(Kind, usize); 9] = [
+    (Kind::Plain, 1),
+    (Kind::Plain, 200),
+    (Kind::Delayed, 40),
+    (Kind::Keyed, 10),
+    (Kind::Ordered, 1),
+    (Kind::Ordered, 10),
+    (Kind::Groups, 6),
+    (Kind::Once, 6),
+    (Kind::Bridged, 10),
+];
+
+struct Request<'a> {
+    app: &'a App,
+    tx: u64,
+    kind: Kind,
+    letters: Vec<Letter>,
+    committing: bool,
+}
+
+pub(super) async fn run(app: Arc<App>) {
+    let mut next = Instant::now();
+    while app.draining.run_until_cancelled(sleep_until(next)).await.is_some() {
+        let mut request = Request::new(&app);
+        let share = request.letters.len() as f64 * TASKS as f64 / app.role.rate;
+        // Catches up on a second at most.
+        next = next.max(Instant::now() - Duration::from_secs(1)) + Duration::from_secs_f64(share);
+
+        let (outcome, error) = match timeout(REQUEST_TIMEOUT, request.run()).await {
+            Ok(Ok(outcome)) => (outcome, None),
+            Ok(Err(error @ Error::TransactionLost(_))) => (Outcome::RolledBack, number(&error)),
+            Ok(Err(error)) if request.committing => (Outcome::Unknown, number(&error)),
+            Ok(Err(error)) => (Outcome::RolledBack, number(&error)),
+            Err(_) if request.committing => (Outcome::Unknown, None),
+            Err(_) => (Outcome::RolledBack, None),
+        };
+        app.recorder.record(Event::Ended { tx: request.tx, outcome, error });
+    }
+}
+
+fn number(error: &Error) -> Option<u16> {
+    let (Error::Database(error)
+    | Error::CommitUnknown(error)
+    | Error::TransactionLost(Some(error))) = error
+    else {
+        return None;
+    };
+    Some(error.as_database_error()?.try_downcast_ref::<MySqlDatabaseError>()?.number())
+}
+
+impl<'a> Request<'a> {
+    fn new(app: &'a App) -> Self {
+        let mut rng = app.rng.lock().fork();
+        let (kind, most) = MIX[rng.usize(..MIX.len())];
+        let letters = (0..rng.usize(1..=most)).map(|_| Letter {
+            uid: app.number(),
+            key: match kind {
+                Kind::Ordered => Some(rng.u64(..ORDERING_KEYS)),
+                // Every producer draws from the keys of the present second.
+                Kind::Keyed => Some((now() / SECOND) as u64 * 1000 + rng.u64(..100)),
+                _ => None,
+            },
+            due: (kind == Kind::Delayed).then(|| now() + rng.i64(0..3 * SECOND)),
+        });
+        Self { app, tx: app.number(), kind, letters: letters.collect(), committing: false }
+    }
+
+    async fn run(&mut self) -> Result<Outcome, Error> {
+        let Self { app, tx, kind, .. } = *self;
+        app.recorder.record(Event::Sending { tx, kind, letters: self.letters.clone() });
+        let commit = !app.one_in(10);
+        if app.one_in(3) {
+            let mut tx = app.pool.begin().await?;
+            self.write_ledger(&mut tx).await?;
+            self.send(&mut tx).await?;
+            self.committing = commit;
+            if commit { tx.commit().await? } else { tx.rollback().await? }
+        } else {
+            let mut tx = app.queue.begin().await?;
+            self.write_ledger(&mut tx).await?;
+            self.send(&mut tx).await?;
+            self.committing = commit;
+            if commit { tx.commit().await? } else { tx.rollback().await? }
+        }
+        Ok(if commit { Outcome::Committed } else { Outcome::RolledBack })
+    }
+
+    async fn write_ledger(&self, conn: &mut MySqlConnection) -> sqlx::Result<()> {
+        sqlx::query("INSERT INTO ledger VALUES (?)").bind(self.tx).execute(&mut *conn).await?;
+        if self.app.one_in(50) {
+            deadlock::swallow(self.app, conn).await?;
+        }
+        Ok(())
+    }
+
+    async fn send(&self, tx: &mut impl InTransaction) -> Result<(), Error> {
+        let messages: Vec<_> = self.letters.iter().map(|letter| self.outgoing(letter)).collect();
+        let sent = self.app.queue.send_all(tx, &self.kind.sent_to(), messages).await?;
+        let duplicates = self.letters.iter().zip(sent).filter(|(_, sent)| sent.duplicate);
+        let uids: Vec<Uid> = duplicates.map(|(letter, _)| letter.uid).collect();
+        if !uids.is_empty() {
+            self.app.recorder.record(Event::Duplicates { tx: self.tx, uids });
+        }
+        Ok(())
+    }
+
+    fn outgoing(&self, letter: &Letter) -> Outgoing<Uid> {
+        let message = Outgoing::new(&letter.uid);
+        let micros = |time: i64| Duration::from_micros(time.max(0).cast_unsigned());
+        match (letter.key, letter.due) {
+            (Some(key), _) if self.kind == Kind::Keyed => message.dedup_key(key.to_string()),
+            (Some(key), _) => message.ordering_key(key.to_string()),
+            (_, Some(due)) if due % 2 == 0 => message.at(UNIX_EPOCH + micros(due)),
+            (_, Some(due)) => message.delay(micros(due - now())),
+            _ => message,
+        }
+    }
+}

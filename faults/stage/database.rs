@@ -1,0 +1,106 @@
+//! The database: one server, or three nodes of which one takes the writes.
+
+use std::path::Path;
+use std::time::Duration;
+
+use sqlx::mysql::MySqlConnectOptions;
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor, MySqlConnection, MySqlPool, Row};
+use tokio::sync::{Mutex, watch};
+
+use super::cluster::Cluster;
+use super::service::Service;
+use crate::Topology;
+
+const TABLES: &str = "
+    CREATE TABLE ledger (tx BIGINT UNSIGNED PRIMARY KEY);
+    CREATE TABLE bait (number BIGINT UNSIGNED PRIMARY KEY);
+    CREATE TABLE probe (id INT AUTO_INCREMENT PRIMARY KEY);
+    CREATE TABLE effect (
+        id BIGINT UNSIGNED AUTO_INCREMENT PRIMARY KEY, group_name VARCHAR(20), uid BIGINT UNSIGNED)";
+
+pub(crate) struct Database {
+    pub(super) nodes: Vec<Node>,
+    pub(super) cluster: Option<Cluster>,
+    /// The writer's port, which the proxies follow.
+    pub(super) port: watch::Sender<u16>,
+    /// One fault at a time changes the servers.
+    pub(crate) turn: Mutex<()>,
+    password: String,
+}
+
+pub(crate) struct Node {
+    pub(super) service: Mutex<Service>,
+    pub(super) admin: MySqlConnectOptions,
+}
+
+impl Node {
+    pub(super) async fn start(mut service: Service, options: &[String]) -> anyhow::Result<Self> {
+        let admin = service.start(options).await?.parse::<MySqlConnectOptions>()?;
+        Ok(Self { service: Mutex::new(service), admin })
+    }
+
+    /// Runs statements on a new connection, and returns the first column of their rows as text.
+    pub(crate) async fn run(&self, sql: impl Into<String>) -> sqlx::Result<Vec<String>> {
+        let mut conn = self.admin.connect().await?;
+        let rows = conn.fetch_all(AssertSqlSafe(sql.into())).await?;
+        let _ = conn.close().await;
+        rows.iter().map(|row| row.try_get_unchecked(0)).collect()
+    }
+}
+
+impl Database {
+    pub(super) async fn start(
+        topology: Option<Topology>,
+        directory: &Path,
+    ) -> anyhow::Result<Self> {
+        let service = |name: &str| Service::new("scripts/server", directory.join(name));
+        let cluster = topology.map(Cluster::new);
+        let nodes = match &cluster {
+            Some(cluster) => cluster.form(["a", "b", "c"].map(service)).await?,
+            None => vec![Node::start(service("server"), &[]).await?],
+        };
+        let port = watch::Sender::new(nodes[0].admin.get_port());
+        let password = uuid::Uuid::new_v4().simple().to_string();
+        // The least privileges, which also make `read_only` apply to the application.
+        nodes[0]
+            .run(format!(
+                "CREATE DATABASE faults; USE faults; {TABLES};
+                CREATE USER app@'127.0.0.1' IDENTIFIED BY '{password}';
+                GRANT SELECT, INSERT, UPDATE, DELETE ON faults.* TO app@'127.0.0.1'"
+            ))
+            .await?;
+        let pool = MySqlPool::connect_with(nodes[0].admin.clone().database("faults")).await?;
+        reliable_mq::migrate(&pool).await?;
+        pool.close().await;
+        Ok(Self { nodes, cluster, port, turn: Mutex::default(), password })
+    }
+
+    /// Without TLS, so that a proxy can see a commit.
+    pub(super) fn application_url(&self, port: u16) -> String {
+        format!("mysql://app:{}@127.0.0.1:{port}/faults?ssl-mode=disabled", self.password)
+    }
+
+    pub(crate) fn writer(&self) -> &Node {
+        let port = *self.port.borrow();
+        self.nodes.iter().find(|node| node.admin.get_port() == port).unwrap_or(&self.nodes[0])
+    }
+
+    pub(crate) async fn connect(&self) -> sqlx::Result<MySqlConnection> {
+        self.writer().admin.clone().database("faults").connect().await
+    }
+
+    /// The size of the files of the queue's tables.
+    pub(crate) async fn table_kib(&self) -> u64 {
+        let directory = self.writer().service.lock().await.directory.join("data/faults");
+        let files = std::fs::read_dir(directory).into_iter().flatten().flatten();
+        let ours = files.filter(|file| file.file_name().as_encoded_bytes().starts_with(b"mq_"));
+        ours.filter_map(|file| Some(file.metadata().ok()?.len() >> 10)).sum()
+    }
+
+    pub(crate) async fn crash(&self, down_for: Duration) -> anyhow::Result<()> {
+        let mut service = self.writer().service.lock().await;
+        service.kill().await?;
+        tokio::time::sleep(down_for).await;
+        service.start(&[]).await.map(drop)
+    }
+}

@@ -1,0 +1,101 @@
+//! The servers, proxies and processes of one run. All of them end when it is dropped.
+
+mod cluster;
+mod database;
+mod fleet;
+mod proxy;
+mod refusals;
+mod service;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::sync::Mutex;
+
+pub(crate) use database::Database;
+pub(crate) use fleet::Slot;
+pub(crate) use proxy::Weather;
+use service::Service;
+
+use crate::Options;
+use crate::history::Recorder;
+use crate::instance::Role;
+
+pub(crate) const CONSUMERS: usize = 3;
+
+pub(crate) struct Stage {
+    pub(crate) recorder: Recorder,
+    /// The consumers, and then one that only sends and administers.
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) database: Database,
+    pub(crate) broker: Mutex<Service>,
+    pub(crate) stuck_timeout: Duration,
+    _scratch: Scratch,
+}
+
+struct Scratch(PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.0);
+    }
+}
+
+impl Stage {
+    pub(crate) async fn set_up(options: &Options, history: &Path) -> anyhow::Result<Self> {
+        let scratch = Scratch(
+            std::env::temp_dir().join(format!("reliable-mq.faults-{}", std::process::id())),
+        );
+        std::fs::create_dir(&scratch.0)?;
+        let mut broker = Service::new("scripts/broker", scratch.0.join("broker"));
+        let (database, amqp_url) =
+            tokio::try_join!(Database::start(options.cluster, &scratch.0), broker.start(&[]))?;
+        refusals::demand(&database).await.context("several writers were not refused")?;
+
+        // A failover is judged on the default. Elsewhere a shorter one lets more faults outlast it.
+        let stuck_timeout = match options.cluster {
+            Some(_) => reliable_mq::Config::default().stuck_timeout,
+            None => Duration::from_secs(5),
+        };
+        let recorder = Recorder::create(history, 0)?;
+        let mut slots = Vec::new();
+        for index in 0..=CONSUMERS {
+            let role = Role {
+                process: 0,
+                seed: options.seed,
+                history: history.into(),
+                stuck_timeout,
+                rate: f64::from(options.rate) / (CONSUMERS + 1) as f64,
+                consumes: index < CONSUMERS,
+            };
+            let clock = scratch.0.join(format!("clock-{index}"));
+            slots.push(Slot::new(role, &database, &amqp_url, clock, recorder.clone()).await?);
+        }
+        Ok(Self {
+            recorder,
+            slots,
+            database,
+            broker: Mutex::new(broker),
+            stuck_timeout,
+            _scratch: scratch,
+        })
+    }
+}
+
+/// Asks every 50 ms until `condition` gives a value.
+pub(crate) async fn wait_for<T, F: Future<Output = Option<T>>>(
+    what: &str,
+    mut condition: impl FnMut() -> F,
+) -> anyhow::Result<T> {
+    let poll = async {
+        loop {
+            match condition().await {
+                Some(value) => return value,
+                None => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    };
+    let waited = tokio::time::timeout(Duration::from_secs(300), poll).await;
+    waited.with_context(|| format!("gave up waiting for {what}"))
+}

@@ -1,0 +1,101 @@
+//! The topics, and what each promises.
+
+use std::time::Duration;
+
+use reliable_mq::Topic;
+use serde::{Deserialize, Serialize};
+
+/// Each payload is a number that no other message of the run has.
+pub(crate) type Uid = u64;
+
+/// The bridge's name, which is also the group that forwards.
+pub(crate) const BRIDGE: &str = "rabbitmq";
+pub(crate) const TICK: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Kind {
+    Plain,
+    Delayed,
+    /// With a deduplication key that other producers use too.
+    Keyed,
+    Ordered,
+    Groups,
+    Once,
+    /// Forwarded to the broker, and fed back into another topic.
+    Bridged,
+    /// Sent by a schedule.
+    Tick,
+}
+
+/// A group that the checker follows. Each has a name of its own, so the name gives the topic too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Group {
+    Plain,
+    Delayed,
+    Keyed,
+    Ordered,
+    OrderedOnce,
+    First,
+    Second,
+    ThirdOnce,
+    Once,
+    Arrived,
+    Tick,
+}
+
+impl Kind {
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Plain,
+        Self::Delayed,
+        Self::Keyed,
+        Self::Ordered,
+        Self::Groups,
+        Self::Once,
+        Self::Bridged,
+        Self::Tick,
+    ];
+
+    pub(crate) fn sent_to(self) -> Topic<Uid> {
+        Topic::new(
+            ["plain", "delayed", "keyed", "ordered", "groups", "once", "bridged", "tick"]
+                [self as usize],
+        )
+    }
+
+    pub(crate) fn handled_from(self) -> Topic<Uid> {
+        if self == Self::Bridged { Topic::new("arrived") } else { self.sent_to() }
+    }
+
+    pub(crate) fn groups(self) -> &'static [Group] {
+        match self {
+            Self::Plain => &[Group::Plain],
+            Self::Delayed => &[Group::Delayed],
+            Self::Keyed => &[Group::Keyed],
+            Self::Ordered => &[Group::Ordered, Group::OrderedOnce],
+            Self::Groups => &[Group::First, Group::Second, Group::ThirdOnce],
+            Self::Once => &[Group::Once],
+            Self::Bridged => &[Group::Arrived],
+            Self::Tick => &[Group::Tick],
+        }
+    }
+
+    /// Short, so that the purge runs too. A deduplication key must outlast any fault.
+    pub(crate) fn retention(self) -> Duration {
+        Duration::from_secs(if matches!(self, Self::Keyed | Self::Bridged) { 150 } else { 10 })
+    }
+}
+
+impl Group {
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}")
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Kind::ALL.iter().flat_map(|kind| kind.groups()).copied().find(|group| group.name() == name)
+    }
+
+    /// Its handler writes a row of `effect` through `message.begin()`.
+    pub(crate) fn is_exactly_once(self) -> bool {
+        matches!(self, Self::OrderedOnce | Self::ThirdOnce | Self::Once | Self::Arrived)
+    }
+}
