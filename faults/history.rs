@@ -56,7 +56,7 @@ pub(crate) enum Event {
     /// It returned, panicked or was cancelled. A killed one has no such line.
     Finished {
         run: u64,
-        ok: bool,
+        ending: Ending,
     },
     /// An admin is about to close this message, and then learns that nothing changed.
     Closing {
@@ -123,6 +123,15 @@ pub(crate) struct Letter {
     pub(crate) key: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) due: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Ending {
+    Ok,
+    /// An error, a panic or a timeout, which may use a retry.
+    Failed,
+    /// Postponed or cancelled, which may not.
+    Spared,
 }
 
 /// What the producer was told.

@@ -70,9 +70,6 @@ pub(super) fn messages(facts: &Facts<'_>, verdict: &mut Verdict) {
     verdict.count("handled", handled);
     verdict.count("dead", dead);
     verdict.count("closed", closed);
-    if handled == 0 {
-        verdict.fail(Violation::Vacuous, "no message was handled".into());
-    }
 }
 
 pub(super) fn phantoms(facts: &Facts<'_>, verdict: &mut Verdict) {

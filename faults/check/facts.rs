@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use crate::history::{Event, Fault, Letter, Outcome, Process, Record, Time};
+use crate::history::{Ending, Event, Fault, Letter, Outcome, Process, Record, Time};
 use crate::traffic::{Group, Kind, Uid};
 
 #[derive(Debug)]
@@ -36,6 +36,7 @@ pub(super) struct Run {
     /// `None` if its process was killed.
     pub(super) finished: Option<Time>,
     pub(super) ok: bool,
+    pub(super) failed: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,11 +54,12 @@ pub(super) struct Facts<'a> {
     /// In order of time.
     pub(super) runs: HashMap<(Group, Uid), Vec<Run>>,
     /// In the order of their writing.
-    pub(super) effects: BTreeMap<Group, &'a [Uid]>,
+    pub(super) effects: BTreeMap<Group, Vec<Uid>>,
     /// The status of each row that is not done in the end.
     pub(super) left: HashMap<(Option<Group>, Uid), u8>,
     /// An admin closed these, or may have.
     pub(super) closed: HashSet<(Group, Uid)>,
+    /// In the order that they began.
     pub(super) spells: Vec<Spell>,
 }
 
@@ -90,12 +92,21 @@ impl<'a> Facts<'a> {
                 Event::Began { run, group, uid, id, retries } => {
                     let runs = facts.runs.entry((group, uid)).or_default();
                     open.insert(run, ((group, uid), runs.len()));
-                    runs.push(Run { process, id, retries, began: time, finished: None, ok: false });
+                    runs.push(Run {
+                        process,
+                        id,
+                        retries,
+                        began: time,
+                        finished: None,
+                        ok: false,
+                        failed: false,
+                    });
                 }
-                Event::Finished { run, ok } => {
+                Event::Finished { run, ending } => {
                     if let Some((message, index)) = open.remove(&run) {
                         let run = &mut facts.runs.entry(message).or_default()[index];
-                        (run.finished, run.ok) = (Some(time), ok);
+                        (run.finished, run.ok, run.failed) =
+                            (Some(time), ending == Ending::Ok, ending == Ending::Failed);
                     }
                 }
                 Event::Closing { group, uid } => *closes.entry((group, uid)).or_default() += 1,
@@ -103,11 +114,14 @@ impl<'a> Facts<'a> {
                 Event::Injected { fault, process, since } => {
                     facts.spells.push(Spell { fault, process, from: since, to: time });
                 }
-                Event::Effects { group, ref uids } => drop(facts.effects.insert(group, uids)),
+                Event::Effects { group, ref uids } => {
+                    facts.effects.entry(group).or_default().extend(uids)
+                }
                 Event::Left { group, uid, status } => drop(facts.left.insert((group, uid), status)),
                 _ => {}
             }
         }
+        facts.spells.sort_by_key(|spell| spell.from);
         facts.closed = closes
             .into_iter()
             .filter(|(_, count)| *count > 0)

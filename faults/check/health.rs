@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Facts, Verdict, Violation};
 use crate::history::{Event, Outcome, Process, Record, SECOND, Time};
+use crate::traffic::{Group, Kind};
 
 const RESUMES_WITHIN: Time = 5 * SECOND;
 /// A gauge's peak in the last third of a soak, over its peak in the middle third.
@@ -35,6 +36,25 @@ pub(super) fn ending(facts: &Facts<'_>, verdict: &mut Verdict) {
     verdict.count("resent", resent);
     verdict.count("skews", skews);
     verdict.count("faults", facts.spells.len());
+}
+
+/// A history proves nothing of a group that never ran, and a schedule must not stop for good.
+pub(super) fn coverage(facts: &Facts<'_>, verdict: &mut Verdict) {
+    let mut latest: BTreeMap<Group, Time> = BTreeMap::new();
+    for ((group, _), runs) in &facts.runs {
+        let latest = latest.entry(*group).or_default();
+        *latest =
+            runs.iter().filter(|run| run.ok).fold(*latest, |latest, run| latest.max(run.began));
+    }
+    for group in Kind::ALL.iter().flat_map(|kind| kind.groups()) {
+        if latest.get(group).is_none_or(|time| *time == 0) {
+            verdict.fail(Violation::Vacuous, format!("{group:?} handled nothing"));
+        }
+    }
+    let last_send = facts.transactions.values().map(|tx| tx.began).max().unwrap_or(0);
+    if latest.get(&Group::Tick).is_some_and(|tick| *tick < last_send - RESUMES_WITHIN) {
+        verdict.fail(Violation::TickLostOrDoubled, "the schedule stopped".into());
+    }
 }
 
 /// After each failover every instance sends again, and every consumer handles again.

@@ -74,6 +74,7 @@ pub(crate) fn judge(history: &[Record]) -> Verdict {
         repeats::duplicates,
         repeats::retries,
         health::ending,
+        health::coverage,
         health::failovers,
         health::growth,
     ] {

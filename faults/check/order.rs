@@ -40,7 +40,7 @@ pub(super) fn handlers(facts: &Facts<'_>, verdict: &mut Verdict) {
 
 /// Effects are in order whatever the fault.
 pub(super) fn effects(facts: &Facts<'_>, verdict: &mut Verdict) {
-    let written = facts.effects.get(&Group::OrderedOnce).copied().unwrap_or_default();
+    let written = facts.effects.get(&Group::OrderedOnce).map_or(&[][..], Vec::as_slice);
     let places: HashMap<Uid, i64> = written.iter().copied().zip(0..).collect();
     check(facts, Group::OrderedOnce, verdict, |uid| places.get(&uid).map(|&place| (place, place)));
 }

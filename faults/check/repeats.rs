@@ -10,6 +10,7 @@ const SETTLE: Time = 3 * SECOND;
 /// These can cost an instance its claims.
 const LOSES_CLAIMS: &[Fault] =
     &[KillInstance, AbortHandler, FreezeInstance, SwallowConnections, Partition];
+const STALLS: &[Fault] = &[FreezeInstance, SwallowConnections, Partition];
 /// These only hold a settle up, which matters if its process then ends.
 const HOLDS_UP: &[Fault] =
     &[DelayConnections, LoseCommitReplies, ReadOnly, KillServer, KillWriter, SwitchWriter];
@@ -39,11 +40,14 @@ pub(super) fn duplicates(facts: &Facts<'_>, verdict: &mut Verdict) {
 fn may_be_unsettled(facts: &Facts<'_>, run: &Run, again: Time) -> bool {
     let mut settled_by = run.finished.map_or(again, |finished| finished + SETTLE);
     let mut held_up = false;
-    while let Some(spell) = facts
-        .struck(HOLDS_UP, run.process, (run.began, settled_by))
-        .find(|spell| !held_up || spell.to + SETTLE > settled_by)
-    {
-        (settled_by, held_up) = (settled_by.max(spell.to + SETTLE), true);
+    for spell in &facts.spells {
+        // An instance that stalls keeps its locks, which may be on anybody's messages.
+        let holds_up = STALLS.contains(&spell.fault)
+            || (HOLDS_UP.contains(&spell.fault)
+                && spell.process.is_none_or(|victim| victim == run.process));
+        if holds_up && spell.from <= settled_by && run.began <= spell.to {
+            (settled_by, held_up) = (settled_by.max(spell.to + SETTLE), true);
+        }
     }
     // A claim can be lost just before its handler starts.
     let time = (run.began - SECOND, settled_by.min(again));
@@ -51,7 +55,7 @@ fn may_be_unsettled(facts: &Facts<'_>, run: &Run, again: Time) -> bool {
         || (held_up && facts.struck(&[RollingRestart], run.process, time).next().is_some())
 }
 
-/// Crashes, outages and shutdowns use up no retry.
+/// Crashes, lost claims, postponements and shutdowns use up no retry.
 pub(super) fn retries(facts: &Facts<'_>, verdict: &mut Verdict) {
     let mut failures = 0;
     for ((group, uid), runs) in &facts.runs {
@@ -64,7 +68,7 @@ pub(super) fn retries(facts: &Facts<'_>, verdict: &mut Verdict) {
                 );
                 verdict.fail(Violation::RetryUsed, detail);
             }
-            failed += u32::from(run.finished.is_some() && !run.ok);
+            failed += u32::from(run.failed);
         }
         failures += failed as usize;
     }

@@ -2,7 +2,7 @@
 
 use super::Violation::*;
 use super::*;
-use crate::history::{Event, Fault, Letter, Outcome, Process, SECOND, Time};
+use crate::history::{Ending, Event, Fault, Letter, Outcome, Process, SECOND, Time};
 use crate::traffic::{Group, Kind, TICK, Uid};
 
 /// Times are in seconds. Each transaction sends its own number as the first uid.
@@ -10,9 +10,18 @@ use crate::traffic::{Group, Kind, TICK, Uid};
 struct Story(Vec<Record>);
 
 impl Story {
+    /// A message from 900 up in each group, and nothing wrong.
     fn new() -> Self {
-        let story = Self(Vec::new()).at(1000, Event::Over { soak: false });
-        story.send(0, 900, Kind::Plain).run(1, 1, Group::Plain, 900)
+        let mut story = Self(Vec::new()).at(1000, Event::Over { soak: false });
+        for (uid, kind) in (900..).zip(Kind::ALL).filter(|(_, kind)| *kind != Kind::Tick) {
+            let letters = vec![Letter { key: Some(uid), ..letter(uid) }];
+            story = story.attempt(0, kind, letters, Outcome::Committed, true);
+            for &group in kind.groups() {
+                story = story.run(1, 1, group, uid);
+                story = if group.is_exactly_once() { story.effects(group, &[uid]) } else { story };
+            }
+        }
+        story.run(998, 1, Group::Tick, 0)
     }
 
     fn by(mut self, second: Time, process: Process, event: Event) -> Self {
@@ -49,18 +58,18 @@ impl Story {
         process: Process,
         (group, uid): (Group, Uid),
         retries: u32,
-        ok: bool,
+        ending: Ending,
     ) -> Self {
         let run = self.0.len() as u64;
         self.by(second, process, Event::Began { run, group, uid, id: uid, retries }).by(
             second + 1,
             process,
-            Event::Finished { run, ok },
+            Event::Finished { run, ending },
         )
     }
 
     fn run(self, second: Time, process: Process, group: Group, uid: Uid) -> Self {
-        self.try_run(second, process, (group, uid), 0, true)
+        self.try_run(second, process, (group, uid), 0, Ending::Ok)
     }
 
     fn effects(self, group: Group, uids: &[Uid]) -> Self {
@@ -96,7 +105,7 @@ fn a_committed_message_must_be_handled_dead_or_closed_in_every_group() {
     closing.clone().shows(&[]);
 
     sent.clone().shows(&[Lost]);
-    sent.clone().try_run(2, 1, (Group::Plain, 1), 0, false).shows(&[Lost]);
+    sent.clone().try_run(2, 1, (Group::Plain, 1), 0, Ending::Failed).shows(&[Lost]);
     sent.left(1, 4).shows(&[Lost]);
     closing.at(3, Event::NotClosed { group: Group::Plain, uid: 1 }).shows(&[Lost]);
     Story::new().send(1, 1, Kind::Groups).run(2, 1, Group::First, 1).shows(&[Lost]);
@@ -134,12 +143,12 @@ fn an_effect_happens_once() {
     let sent = Story::new().send(1, 1, Kind::Once);
     let ran = sent.clone().run(2, 1, Group::Once, 1);
     ran.clone().effects(Group::Once, &[1]).shows(&[]);
-    sent.try_run(2, 1, (Group::Once, 1), 0, false).effects(Group::Once, &[1]).shows(&[]);
+    sent.try_run(2, 1, (Group::Once, 1), 0, Ending::Failed).effects(Group::Once, &[1]).shows(&[]);
 
     ran.clone().shows(&[EffectMissing]);
     ran.clone().effects(Group::Once, &[1, 1]).shows(&[EffectDoubled]);
     let killed = ran.effects(Group::Once, &[1]).fault(Fault::KillInstance, Some(1), 3, 3);
-    killed.try_run(9, 2, (Group::Once, 1), 0, false).shows(&[UnexplainedDuplicate]);
+    killed.try_run(9, 2, (Group::Once, 1), 0, Ending::Failed).shows(&[UnexplainedDuplicate]);
 }
 
 #[test]
@@ -205,8 +214,9 @@ fn a_duplicate_needs_a_fault_of_the_right_kind_process_and_time() {
 #[test]
 fn only_a_failure_uses_a_retry() {
     let sent = Story::new().send(1, 1, Kind::Plain);
-    let retried = |story: Story| story.try_run(5, 1, (Group::Plain, 1), 1, true);
-    retried(sent.clone().try_run(2, 1, (Group::Plain, 1), 0, false)).shows(&[]);
+    let retried = |story: Story| story.try_run(5, 1, (Group::Plain, 1), 1, Ending::Ok);
+    retried(sent.clone().try_run(2, 1, (Group::Plain, 1), 0, Ending::Failed)).shows(&[]);
+    retried(sent.clone().try_run(2, 1, (Group::Plain, 1), 0, Ending::Spared)).shows(&[RetryUsed]);
     retried(sent).shows(&[RetryUsed]);
 }
 
@@ -240,6 +250,9 @@ fn a_run_must_drain_and_end() {
     Story::new().at(5, Event::Died { process: 1, how: "a panic".into() }).shows(&[InstanceDied]);
     Story(Story::new().0[1..].to_vec()).shows(&[Vacuous]);
     Story(Story::new().0[..1].to_vec()).shows(&[Vacuous]);
+    Story::new()
+        .attempt(1010, Kind::Plain, vec![letter(1)], Outcome::RolledBack, false)
+        .shows(&[TickLostOrDoubled]);
 }
 
 #[test]

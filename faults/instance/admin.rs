@@ -29,7 +29,7 @@ async fn tend(app: &App, kind: Kind, group: Group) -> anyhow::Result<()> {
             let uid = entry.preview.parse()?;
             app.recorder.record(Event::Closing { group, uid });
             let closed = admin.close(Filter::from(entry.id).group(group.name()), &by).await;
-            if matches!(closed, Err(reliable_mq::Error::Refused(_))) {
+            if closed.is_err_and(|error| !matches!(error, reliable_mq::Error::CommitUnknown(_))) {
                 app.recorder.record(Event::NotClosed { group, uid });
             }
         }

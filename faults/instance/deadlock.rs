@@ -7,7 +7,12 @@ use sqlx::MySqlConnection;
 use super::App;
 
 /// Leaves the transaction of `conn` rolled back by the server, without sqlx knowing.
-pub(super) async fn swallow(app: &App, conn: &mut MySqlConnection) -> sqlx::Result<()> {
+pub(super) async fn swallow(app: &App, conn: &mut MySqlConnection) {
+    // The rival is left with a gap lock, so a wait here is not the queue's doing.
+    let _ = provoke(app, conn).await;
+}
+
+async fn provoke(app: &App, conn: &mut MySqlConnection) -> sqlx::Result<()> {
     let (ours, theirs) = (app.number(), app.number());
     let mut rival = app.pool.begin().await?;
     // InnoDB picks the transaction that has written less.
@@ -21,8 +26,7 @@ pub(super) async fn swallow(app: &App, conn: &mut MySqlConnection) -> sqlx::Resu
         take(conn, theirs).await
     };
     let _ = tokio::join!(take(&mut rival, ours), close_the_cycle);
-    let _ = rival.rollback().await;
-    Ok(())
+    rival.rollback().await
 }
 
 async fn take(conn: &mut MySqlConnection, number: u64) -> sqlx::Result<()> {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use reliable_mq::{Error, Failure, Fixed, Message};
 
 use super::{App, deadlock, insist};
-use crate::history::{Event, Recorder};
+use crate::history::{Ending, Event, Recorder};
 use crate::traffic::{Group, Kind, Uid};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -16,12 +16,16 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 struct Run<'a> {
     recorder: &'a Recorder,
     number: u64,
-    ok: bool,
+    began: Instant,
+    /// `None` until it returns or panics.
+    ending: Option<Ending>,
 }
 
 impl Drop for Run<'_> {
     fn drop(&mut self) {
-        self.recorder.record(Event::Finished { run: self.number, ok: self.ok });
+        let timed_out = self.began.elapsed() > TIMEOUT * 2 / 3;
+        let ending = self.ending.unwrap_or(if timed_out { Ending::Failed } else { Ending::Spared });
+        self.recorder.record(Event::Finished { run: self.number, ending });
     }
 }
 
@@ -52,42 +56,55 @@ async fn handle(app: &App, group: Group, message: Message<Uid>) -> Result<(), Fa
         Group::Tick => message.execute_at.duration_since(UNIX_EPOCH)?.as_micros() as Uid,
         _ => message.payload,
     };
-    let mut run = Run { recorder: &app.recorder, number: app.number(), ok: false };
+    let mut run =
+        Run { recorder: &app.recorder, number: app.number(), began: Instant::now(), ending: None };
     let (id, retries) = (message.id, message.retry_count);
     app.recorder.record(Event::Began { run: run.number, group, uid, id, retries });
 
-    if group.is_exactly_once() {
-        let mut tx = message.begin().await?;
-        let effect = sqlx::query("INSERT INTO effect (group_name, uid) VALUES (?, ?)");
-        effect.bind(group.name()).bind(uid).execute(&mut *tx).await?;
-        if app.one_in(300) {
-            deadlock::swallow(app, &mut tx).await?;
+    let behaves = group == Group::Tick || app.draining.is_cancelled();
+    let dice = if behaves { u32::MAX } else { app.rng.lock().u32(..10_000) };
+    match dice {
+        0..10 => return Err(Failure::postpone(Duration::from_millis(50))),
+        10..20 => {
+            run.ending = Some(Ending::Failed);
+            std::panic::resume_unwind(Box::new("panicked on purpose"));
         }
-        misbehave(app).await?;
-        tx.commit().await?;
-    } else if group != Group::Tick {
-        misbehave(app).await?;
+        _ => {}
     }
-    run.ok = true;
-    Ok(())
+    let result = work(app, group, &message, dice).await;
+    run.ending = Some(if result.is_ok() { Ending::Ok } else { Ending::Failed });
+    result
 }
 
-async fn misbehave(app: &App) -> Result<(), Failure> {
+async fn work(app: &App, group: Group, message: &Message<Uid>, dice: u32) -> Result<(), Failure> {
+    if !group.is_exactly_once() {
+        return misbehave(app, dice).await;
+    }
+    let mut tx = message.begin().await?;
+    // Before the write, it must not autocommit. After it, the settle must not commit alone.
+    if app.one_in(300) {
+        deadlock::swallow(app, &mut tx).await;
+    }
+    let effect = sqlx::query("INSERT INTO effect (group_name, uid) VALUES (?, ?)");
+    effect.bind(group.name()).bind(message.payload).execute(&mut *tx).await?;
+    if app.one_in(300) {
+        deadlock::swallow(app, &mut tx).await;
+    }
+    misbehave(app, dice).await?;
+    Ok(tx.commit().await?)
+}
+
+async fn misbehave(app: &App, dice: u32) -> Result<(), Failure> {
     if app.abort.load(Relaxed) {
         std::process::abort();
     }
-    if app.draining.is_cancelled() {
-        return Ok(());
-    }
-    let dice = app.rng.lock().u32(..10_000);
     match dice {
-        0..100 => Err("failed on purpose".into()),
-        100..110 => Err(Failure::permanent("gave up on purpose")),
-        110..120 => Err(Failure::postpone(Duration::from_millis(50))),
-        120..130 => std::panic::resume_unwind(Box::new("panicked on purpose")),
+        20..30 => return Err(Failure::permanent("gave up on purpose")),
+        30..130 => return Err("failed on purpose".into()),
         130..132 => std::future::pending().await,
         // Long enough for a freeze or a kill to find handlers at work.
-        132..300 => Ok(tokio::time::sleep(Duration::from_millis(u64::from(dice))).await),
-        _ => Ok(()),
+        132..300 => tokio::time::sleep(Duration::from_millis(u64::from(dice))).await,
+        _ => {}
     }
+    Ok(())
 }

@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use reliable_mq::rabbitmq::{Bridge, BrokerQueue, Exchange, Topology};
 use reliable_mq::{CatchUp, Config, Error, Fixed, Queue};
 use serde::{Deserialize, Serialize};
-use sqlx::MySqlPool;
 use sqlx::mysql::MySqlPoolOptions;
+use sqlx::{Executor, MySqlPool};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -76,6 +76,10 @@ pub(crate) async fn run(role: Role) -> anyhow::Result<()> {
     let pool = MySqlPoolOptions::new()
         .max_connections(POOL)
         .acquire_timeout(Duration::from_secs(3))
+        // So that a sender who waits for a lock gets an error, which the checker sees.
+        .after_connect(|conn, _| {
+            Box::pin(async { conn.execute("SET innodb_lock_wait_timeout = 1").await.map(drop) })
+        })
         .connect_lazy(&std::env::var("DATABASE_URL")?)?;
     let mut config = Config::default();
     config.stuck_timeout = role.stuck_timeout;

@@ -20,7 +20,7 @@ const ORDERING_KEYS: u64 = 200;
 /// Each kind, with the most messages that one transaction sends.
 const MIX: [(Kind, usize); 9] = [
     (Kind::Plain, 1),
-    (Kind::Plain, 200),
+    (Kind::Plain, 500),
     (Kind::Delayed, 40),
     (Kind::Keyed, 10),
     (Kind::Ordered, 1),
@@ -108,7 +108,7 @@ impl<'a> Request<'a> {
     async fn write_ledger(&self, conn: &mut MySqlConnection) -> sqlx::Result<()> {
         sqlx::query("INSERT INTO ledger VALUES (?)").bind(self.tx).execute(&mut *conn).await?;
         if self.app.one_in(50) {
-            deadlock::swallow(self.app, conn).await?;
+            deadlock::swallow(self.app, conn).await;
         }
         Ok(())
     }
