@@ -1,6 +1,6 @@
 //! A broker that is short of memory, stopped or killed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use crate::support::private::PrivateBroker;
 use crate::support::*;
@@ -64,10 +64,10 @@ async fn an_alarm_and_a_crash_use_no_retry_and_lose_nothing() {
     db.wait_count("topic = 'jobs' AND status = 2 AND retry_count = 0", count).await;
     let everything =
         |taken: &[_]| taken.iter().map(job).collect::<HashSet<_>>().len() as u64 == count;
-    let mut ids = HashMap::new();
+    let ids = db.numbers("SELECT id FROM mq_message WHERE topic = 'jobs' ORDER BY id").await;
     for delivery in rabbit.take_until("q", everything).await {
         let id = delivery.properties.message_id().clone().unwrap();
-        assert_eq!(*ids.entry(job(&delivery)).or_insert(id.clone()), id);
+        assert_eq!(id.as_str(), ids[job(&delivery) as usize].to_string());
     }
     rabbit
         .publish("", &rabbit.name("other"), vec![(b"99".to_vec(), BasicProperties::default())])

@@ -45,6 +45,11 @@ async fn repeatable_read() {
 }
 
 #[tokio::test]
+async fn safe_updates() {
+    traffic_with(&mut *Server::take().await, "sql_safe_updates", "1").await;
+}
+
+#[tokio::test]
 async fn serializable() {
     at_isolation_level("SERIALIZABLE").await;
 }
