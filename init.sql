@@ -9,7 +9,7 @@ CREATE TABLE IF NOT EXISTS mq_message (
     id             BIGINT UNSIGNED  NOT NULL AUTO_INCREMENT,
     copy           INT UNSIGNED     NOT NULL DEFAULT 0 COMMENT '0 as sent, else the group it was copied for',
     topic          VARBINARY(129)   NOT NULL,
-    payload        MEDIUMBLOB       NOT NULL,
+    payload        MEDIUMBLOB       NOT NULL COMMENT 'empty if it is in mq_payload',
     status         TINYINT UNSIGNED NOT NULL DEFAULT 0 COMMENT '0 pending, 1 running, 2 done, 3 dead, 4 closed',
     retry_count    INT UNSIGNED     NOT NULL DEFAULT 0,
     execute_at     DATETIME(6)      NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
@@ -30,10 +30,11 @@ CREATE TABLE IF NOT EXISTS mq_message (
     crash_count    TINYINT UNSIGNED NOT NULL DEFAULT 0,
     callbacks_left TINYINT UNSIGNED NOT NULL DEFAULT 0,
     holds_key      TINYINT UNSIGNED NOT NULL DEFAULT 0,
-    size           INT UNSIGNED AS (LENGTH(payload) + COALESCE(LENGTH(headers), 0)) STORED,
+    apart          INT UNSIGNED     NULL COMMENT 'the size of its payload, if that is in mq_payload',
+    size           INT UNSIGNED AS (LENGTH(payload) + COALESCE(apart, 0) + COALESCE(LENGTH(headers), 0)) STORED,
 
-    -- The one index sorts each topic into lanes, 16 for each group. A claim changes neither
-    -- column, so the entry of a quickly handled message moves only once.
+    -- The one index sorts each topic into lanes, 16 for each group, with finished messages last.
+    -- A claim changes neither column, so the entry of a quickly handled message moves only once.
     lane INT UNSIGNED AS (CASE
         WHEN status = 0 AND ordering_key IS NOT NULL AND holds_key = 0 THEN IF(stage = 4, group_id * 16 + 4, 1)
         WHEN status < 2 AND stage = 0 THEN IF(priority = 0, 0, IF(priority > 0, 11, 12))
@@ -42,7 +43,7 @@ CREATE TABLE IF NOT EXISTS mq_message (
         WHEN status < 2 THEN group_id * 16 + IF(priority = 0, 2, IF(priority > 0, 13, 14))
         WHEN holds_key = 1 AND (status <> 3 OR stage = 7) THEN 7
         WHEN status = 3 AND callbacks_left > 0 THEN group_id * 16 + IF(stage = 5, 5, 6)
-        ELSE group_id * 16 + 6 + status END) STORED,
+        ELSE 2147483648 + group_id * 16 + 6 + status END) STORED,
     lane_at BIGINT AS (CASE
         WHEN status = 0 AND ordering_key IS NOT NULL AND holds_key = 0 THEN IF(stage = 4, CRC32(ordering_key), 0)
         ELSE COALESCE(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP'1970-01-01 00:00:00',
@@ -55,6 +56,33 @@ CREATE TABLE IF NOT EXISTS mq_message (
     CONSTRAINT mq_payload_is_at_most_4_mib CHECK (LENGTH(payload) <= 4194304),
     CONSTRAINT mq_headers_are_at_most_32_kib CHECK (LENGTH(headers) <= 32768),
     CONSTRAINT mq_keys_are_at_most_255_bytes CHECK (LENGTH(dedup_key) <= 255 AND LENGTH(ordering_key) <= 255)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- Payloads over 8 KiB that the library sent, once for all groups.
+CREATE TABLE IF NOT EXISTS mq_payload (
+    message_id BIGINT UNSIGNED NOT NULL PRIMARY KEY,
+    bytes      MEDIUMBLOB      NOT NULL
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- Claims on many quick messages at once. These stay pending in mq_message until they are settled,
+-- unless that takes over a second or so.
+CREATE TABLE IF NOT EXISTS mq_claim (
+    topic      VARBINARY(128)  NOT NULL,
+    lane       INT UNSIGNED    NOT NULL,
+    owner      BIGINT UNSIGNED NOT NULL,
+    slot       INT UNSIGNED    NOT NULL,
+    token      BIGINT UNSIGNED NOT NULL,
+    group_id   INT UNSIGNED    NOT NULL,
+    claimed_at DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
+    unwritten  INT UNSIGNED    NOT NULL COMMENT 'no fewer than its messages that are still pending',
+    first_at   BIGINT          NOT NULL COMMENT 'this and the next three: its stretch of the lane',
+    first_id   BIGINT UNSIGNED NOT NULL,
+    last_at    BIGINT          NOT NULL,
+    last_id    BIGINT UNSIGNED NOT NULL,
+    least_id   BIGINT UNSIGNED NOT NULL,
+    most_id    BIGINT UNSIGNED NOT NULL,
+    ids        MEDIUMBLOB      NOT NULL COMMENT 'JSON array of runs: copy, first id, count',
+    PRIMARY KEY (topic, lane, owner, slot)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
 -- The consumer groups of each topic.

@@ -16,6 +16,8 @@ use crate::time::Micros;
 
 /// The pace of the scan for a lane with traffic.
 const FAST: Duration = Duration::from_millis(5);
+/// The same while the lane has brief claims, which the scan takes for work.
+const CROWDED: Duration = Duration::from_millis(40);
 /// After traffic the pace stays fast this long, and then eases.
 const STAYS_FAST: Duration = Duration::from_millis(250);
 /// How far back a scan from the floor looks for transactions that committed late.
@@ -44,6 +46,7 @@ struct State {
     /// Where the latest pass began.
     began: Position,
     traffic: Option<Instant>,
+    crowded: bool,
     scanned: Instant,
     /// A scan has answered at least once.
     known: bool,
@@ -68,8 +71,11 @@ impl State {
     }
 
     fn pace(&self, idle: Duration, now: Instant) -> Duration {
+        let fastest = if self.crowded { CROWDED } else { FAST };
         match self.traffic {
-            Some(traffic) => ((now - traffic).saturating_sub(STAYS_FAST) / 8).max(FAST).min(idle),
+            Some(traffic) => {
+                ((now - traffic).saturating_sub(STAYS_FAST) / 8).max(fastest).min(idle)
+            }
             None => idle,
         }
     }
@@ -86,6 +92,7 @@ impl Watch {
             turn: 0,
             began: Position::HEAD,
             traffic: None,
+            crowded: false,
             scanned: now,
             known: false,
             rest_head_until: now,
@@ -110,9 +117,9 @@ impl Watch {
     pub(crate) fn hurry(&self) {
         let now = Instant::now();
         let mut state = self.state.lock();
-        let was_slow = state.pace(self.idle, now) > FAST;
+        let before = state.pace(self.idle, now);
         state.traffic = Some(now);
-        if was_slow {
+        if state.pace(self.idle, now) < before {
             self.scan.notify_one();
         }
     }
@@ -215,6 +222,7 @@ impl Watch {
             state.rest_head_until = Instant::now() + rest.max(longer);
         }
         if !overlapped {
+            state.crowded &= first.is_some_and(|at| at <= now);
             state.floor = first.unwrap_or(now).min(now.minus(SLACK));
         }
         // A pass that ran beside the scan has most likely taken what it saw.
@@ -283,7 +291,10 @@ impl Pass<'_> {
     pub(crate) fn finish(mut self, progress: &Progress) {
         self.resume = progress.more;
         let caught_up = progress.now.minus(SLACK);
-        self.watch.state.lock().floor = progress.more.map_or(caught_up, |more| more.at);
+        let mut state = self.watch.state.lock();
+        (state.floor, state.crowded) =
+            (progress.more.map_or(caught_up, |more| more.at), progress.crowded);
+        drop(state);
         if progress.rows > 0 {
             self.watch.hurry();
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::hold::Claim;
 use super::instance::Ticket;
@@ -19,6 +19,9 @@ use crate::time::Micros;
 use crate::watch::Watch;
 
 const PAUSE_POLL: Duration = Duration::from_millis(500);
+/// This many sends in one claim show that they come faster than claims can be made.
+const STREAM: usize = 3;
+const LONGEST_BREATHER: Duration = Duration::from_millis(20);
 
 /// A limit allowed nothing, and what that claim had asked with.
 #[derive(Clone, Copy)]
@@ -139,7 +142,12 @@ async fn from_lane(
                 _ => {}
             }
             let claim = Claim::new(subscription, Some(ticket), false, suspect);
+            let streams =
+                watch.lane.kind == Kind::New && progress.more.is_none() && rows.len() >= STREAM;
             subscription.accept(rows, (asked, progress.now), claim);
+            if streams {
+                breathe(subscription, asked).await;
+            }
         }
     }
     None
@@ -153,6 +161,7 @@ async fn from_channel(subscription: &Arc<Subscription>, room: usize) -> bool {
     if offered == 0 {
         return false;
     }
+    let sends = offers.chunk_by(|a, b| a.nonce == b.nonce).count();
     let (ticket, asked) = (instance.ticket(), Instant::now());
     let by = subscription.claimant(&ticket);
     // A limit is checked only by a pass.
@@ -173,7 +182,19 @@ async fn from_channel(subscription: &Arc<Subscription>, room: usize) -> bool {
     } else {
         new.hurry()
     }
+    if sends >= STREAM && offered < room {
+        breathe(subscription, asked).await;
+    }
     true
+}
+
+/// Lets a stream of new messages gather, so that claims take no more than a third of the time.
+/// Each is a commit, and back to back they would slow the senders.
+async fn breathe(subscription: &Arc<Subscription>, asked: Instant) {
+    subscription.start_calls();
+    let pause = (asked.elapsed() * 2).min(LONGEST_BREATHER);
+    subscription.feed.channel.expect_stream(pause * 3);
+    sleep(pause).await;
 }
 
 /// Finds out why a claim was refused, and stays here for as long as the group may not claim.
@@ -206,6 +227,7 @@ impl Subscription {
             slow: plan.batch_wait > PATIENCE
                 || plan.limits.concurrency.is_some()
                 || waiting.is_slow(),
+            transactional: self.spares.were_asked_for(),
             limits: plan.limits,
             idle: waiting.room(&plan).0,
         }

@@ -71,7 +71,11 @@ async fn call(subscription: &Subscription, plan: &Plan, mut batch: Vec<Delivery>
     let alone = batch.len() == 1;
     for Delivery { hold, row, since, lag, .. } in batch {
         subscription.meter.started(lag + began.saturating_duration_since(since));
-        let settles = Settles { fence: hold.fence, spares: subscription.spares.clone() };
+        let settles = Settles {
+            fence: hold.fence,
+            brief: row.untouched,
+            spares: subscription.spares.clone(),
+        };
         let settlement = Settlement::new(Some(settles), instance.outbox.clone());
         let message = message(subscription, row, settlement.clone());
         if let Ok(message) = &message {

@@ -6,19 +6,23 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::pulse::Pulse;
 use crate::store::{GroupId, Lane, Store};
+use crate::time::Micros;
 use crate::watch::{Probe, Ranks, Watch};
 
 const HEADS_PER_STATEMENT: usize = 2000;
+/// With more lanes than this, a topic that had nothing unfinished is asked about as a whole.
+const MANY_LANES: usize = 64;
 const FLOORS_PER_STATEMENT: usize = 200;
 /// What a scan of the heads may cost. Any more is dead index entries, as an old snapshot leaves.
 const STATEMENT_COST: Duration = Duration::from_millis(1);
-const LANE_COST: Duration = Duration::from_micros(20);
+const LANE_COST: Duration = Duration::from_micros(40);
 /// Walking over those gets about a tenth of the time.
 const REST_FACTOR: u32 = 10;
+const LONGEST_BREATHER: Duration = Duration::from_millis(30);
 const LONGEST_REST: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
@@ -46,21 +50,25 @@ impl Scan {
     }
 
     pub(super) async fn run(&self, store: &Store) {
-        // The lesser of two costs in a row, because one slow answer is more often a busy machine.
-        let mut last_excess = Duration::ZERO;
+        let mut scanner = Heads::default();
         loop {
             let began = Instant::now();
             let (tick, probes) = self.probes(began);
             let (heads, floors): (Vec<_>, Vec<_>) =
                 probes.into_iter().partition(|(_, probe)| probe.floor.is_none());
             for probes in heads.chunks(HEADS_PER_STATEMENT) {
-                let result = scan_heads(store, probes, &mut last_excess).await;
+                let result = scanner.scan(store, probes).await;
                 self.pulse.check(result).await;
             }
             for probes in floors.chunks(FLOORS_PER_STATEMENT) {
                 self.pulse.check(scan_floors(store, probes).await).await;
             }
             drop((heads, floors));
+            // Slow answers mean a busy server, which scans back to back would make busier.
+            let breather = (began.elapsed() * 3).min(LONGEST_BREATHER);
+            if breather > STATEMENT_COST * 3 {
+                sleep(breather).await;
+            }
             tokio::select! {
                 () = sleep_until(began + tick) => {}
                 () = self.wake.notified() => {}
@@ -94,19 +102,61 @@ impl Scan {
     }
 }
 
-async fn scan_heads(
-    store: &Store,
-    probes: &[(Arc<Watch>, Probe)],
-    last_excess: &mut Duration,
-) -> sqlx::Result<()> {
-    let lanes: Vec<&Lane> = probes.iter().map(|(watch, _)| &watch.lane).collect();
-    let found = store.scan_heads(&lanes).await?;
-    let excess = found.took.saturating_sub(STATEMENT_COST + LANE_COST * lanes.len() as u32);
-    let rest = (excess.min(std::mem::replace(last_excess, excess)) * REST_FACTOR).min(LONGEST_REST);
-    for ((watch, probe), first) in probes.iter().zip(found.firsts) {
-        watch.scanned(*probe, first, found.now, rest);
+/// What scans of the heads remember.
+#[derive(Debug, Default)]
+struct Heads {
+    last_excess: Duration,
+    /// The topics that had something unfinished.
+    occupied: HashSet<Arc<str>>,
+}
+
+impl Heads {
+    async fn scan(&mut self, store: &Store, probes: &[(Arc<Watch>, Probe)]) -> sqlx::Result<()> {
+        let sifts = probes.len() > MANY_LANES;
+        let topics = probes.iter().filter(|_| sifts).map(|(watch, _)| &watch.lane.topic);
+        let topics: Vec<&Arc<str>> = topics.collect::<HashSet<_>>().into_iter().collect();
+        let (asked, quiet): (Vec<_>, Vec<_>) = probes
+            .iter()
+            .partition(|(watch, _)| !sifts || self.occupied.contains(&watch.lane.topic));
+        let (now, rest) = self.ask(store, &asked, &topics).await?;
+
+        let (woken, empty): (Vec<_>, Vec<_>) =
+            quiet.into_iter().partition(|(watch, _)| self.occupied.contains(&watch.lane.topic));
+        empty.into_iter().for_each(|(watch, probe)| watch.scanned(*probe, None, now, rest));
+        if !woken.is_empty() {
+            self.ask(store, &woken, &[]).await?;
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// Returns the database's time, and how long the heads should be left alone.
+    async fn ask(
+        &mut self,
+        store: &Store,
+        probes: &[&(Arc<Watch>, Probe)],
+        topics: &[&Arc<str>],
+    ) -> sqlx::Result<(Micros, Duration)> {
+        let lanes: Vec<&Lane> = probes.iter().map(|(watch, _)| &watch.lane).collect();
+        let names: Vec<&str> = topics.iter().map(|topic| &***topic).collect();
+        let found = store.scan_heads(&lanes, &names).await?;
+        let excess =
+            found.took.saturating_sub(STATEMENT_COST + LANE_COST * found.firsts.len() as u32);
+        // The lesser of two costs in a row, because one slow answer is more often a busy machine.
+        let rest = (excess.min(std::mem::replace(&mut self.last_excess, excess)) * REST_FACTOR)
+            .min(LONGEST_REST);
+        let mut firsts = found.firsts.into_iter();
+        for ((watch, probe), first) in probes.iter().zip(&mut firsts) {
+            watch.scanned(*probe, first, found.now, rest);
+        }
+        for (&topic, first) in topics.iter().zip(firsts) {
+            if first.is_some() {
+                self.occupied.insert(topic.clone())
+            } else {
+                self.occupied.remove(topic)
+            };
+        }
+        Ok((found.now, rest))
+    }
 }
 
 async fn scan_floors(store: &Store, probes: &[(Arc<Watch>, Probe)]) -> sqlx::Result<()> {

@@ -8,21 +8,23 @@ pub(super) const BATCH_BYTES: usize = 4 << 20;
 #[derive(Debug)]
 pub(super) struct Sizer {
     rows: usize,
+    crowded: bool,
 }
 
 impl Default for Sizer {
     fn default() -> Self {
-        Self { rows: 32 }
+        Self { rows: 32, crowded: false }
     }
 }
 
 impl Sizer {
     pub(super) fn window(&self, from: Position, rows: usize) -> Window {
-        Window { from, rows: rows.min(self.rows), bytes: BATCH_BYTES }
+        Window { from, rows: rows.min(self.rows), bytes: BATCH_BYTES, crowded: self.crowded }
     }
 
     /// Takes a pass's progress, or `None` if it failed, perhaps by taking too long.
     pub(super) fn learn(&mut self, progress: Option<&Progress>) {
+        self.crowded = progress.is_some_and(|progress| progress.crowded);
         match progress {
             None => self.rows = (self.rows / 2).clamp(1, Self::default().rows),
             Some(Progress { rows: 0, .. }) => {}

@@ -5,6 +5,7 @@
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -24,6 +25,8 @@ pub(crate) struct Channel {
     capacity: usize,
     /// Open while the topic's only group is subscribed here. Other topics are routed first.
     open: AtomicBool,
+    /// Until then, messages come so fast that a pass over the lane is cheaper than a hand-off.
+    streaming: Mutex<Instant>,
     offers: Mutex<VecDeque<(Offer, Spent)>>,
     arrived: Notify,
 }
@@ -43,7 +46,7 @@ impl Parcels {
     pub(super) fn pack(
         channel: Arc<Channel>,
         messages: impl Iterator<Item = (u64, Draft)>,
-        nonce: u64,
+        nonce: Option<u64>,
         budget: &Arc<Budget>,
     ) -> Self {
         let mut parcels = Self {
@@ -53,8 +56,6 @@ impl Parcels {
             delayed: false,
             ordered: false,
         };
-        let channel = &parcels.channel;
-        let room = if channel.open.load(Relaxed) { channel.capacity } else { 0 };
         for (id, Draft { content, due, priority, expiry }) in messages {
             if content.ordering_key.is_some() {
                 parcels.ordered = true;
@@ -63,7 +64,8 @@ impl Parcels {
             } else if priority == Priority::Normal
                 && expiry.is_none()
                 && !parcels.left_out.contains(&priority)
-                && parcels.offers.len() < room
+                && parcels.offers.len() < parcels.channel.capacity
+                && let Some(nonce) = nonce
                 && let Some(spent) = budget.try_spend(content.bytes())
             {
                 parcels.offers.push((Offer { id, nonce, content }, spent));
@@ -119,6 +121,7 @@ impl Channel {
             unsorted,
             capacity,
             open: AtomicBool::new(false),
+            streaming: Mutex::new(Instant::now()),
             offers: Mutex::default(),
             arrived: Notify::new(),
         }
@@ -130,6 +133,14 @@ impl Channel {
         for ordered in lanes.collect::<HashSet<bool>>() {
             if ordered { self.unsorted.hurry() } else { self.new.hurry() }
         }
+    }
+
+    pub(super) fn wants_offers(&self) -> bool {
+        self.open.load(Relaxed) && *self.streaming.lock() <= Instant::now()
+    }
+
+    pub(crate) fn expect_stream(&self, time: Duration) {
+        *self.streaming.lock() = Instant::now() + time;
     }
 
     pub(crate) fn set_open(&self, open: bool) {

@@ -8,7 +8,7 @@ use super::channel::Parcels;
 use super::tx::Target;
 use super::{Channel, InTransaction, Outgoing};
 use crate::budget::Budget;
-use crate::store::{Draft, Guard, Store};
+use crate::store::{BRIEF_CLAIM_ROWS, Draft, Guard, Store};
 use crate::{Config, Error, Topic};
 
 /// What a send stored.
@@ -63,7 +63,15 @@ impl Outbox {
         topic: &str,
         drafts: Vec<Draft>,
     ) -> Result<Vec<Sent>, Error> {
-        let nonce = uuid::Uuid::new_v4().as_u64_pair().1;
+        // Only a message that may be handed off needs one. A large batch is cheaper to claim briefly.
+        let hands_off = match &target {
+            Target::Ours(tx) => {
+                tx.outbox.channels.get(topic).is_some_and(|channel| channel.wants_offers())
+            }
+            Target::Plain(_) => false,
+        };
+        let nonce = (hands_off && drafts.len() < BRIEF_CLAIM_ROWS)
+            .then(|| uuid::Uuid::new_v4().as_u64_pair().1);
         let (stored, tx) = match target {
             Target::Ours(tx) => {
                 let (store, conn) = tx.start_write()?;

@@ -79,7 +79,11 @@ impl Store {
             Some(due) => format!("execute_at = {}, updated_at = {NOW}", due.sql()),
             None => format!("{}, {mark}", failures::close("cancelled before it was due")),
         };
-        let mut sql = format!("{prefix}UPDATE {BY_ID} SET {set} WHERE {row} AND {AMENDABLE}");
+        // The clock is read after the lock: a brief claim leaves no other trace in the row.
+        let mut sql = format!(
+            "{prefix}SELECT 1 FROM {BY_ID} WHERE {row} FOR UPDATE;
+            {prefix}UPDATE {BY_ID} SET {set} WHERE {row} AND {AMENDABLE}"
+        );
         if due.is_none() && keyed {
             // In the same packet, which the server finishes even if this future is dropped. The mark
             // keeps it from looking for a key that another cancel took, which would lock a gap.

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use sqlx::{AssertSqlSafe, MySqlConnection};
 
+use super::brief::{self, Holder};
 use super::failures::LAST_ERROR;
 use super::flow::begin_with_permits;
 use super::groups::PAUSED;
-use super::rows::{self, BY_ID, matching};
+use super::rows::{self, BY_ID, Purpose, matching};
 use super::sql::{NOW, NOW_MICROS, execute, fetch, get, join, literal, text};
 use super::take::take;
 use super::{
@@ -25,6 +26,8 @@ pub(crate) struct Claimant {
     pub(crate) token: u64,
     /// The rows will run for long, so they leave their lane at once.
     pub(crate) slow: bool,
+    /// Its handlers settle through `message.begin()`, which needs the fence in the row.
+    pub(crate) transactional: bool,
     pub(crate) limits: Limits,
     /// How many messages its handlers could start at once.
     pub(crate) idle: usize,
@@ -49,16 +52,17 @@ pub(crate) struct Offer {
 }
 
 impl Claimant {
+    fn holder(&self) -> Holder {
+        Holder { token: self.token, owner: self.owner, group: self.group }
+    }
+
     fn assignments(&self, kind: Kind) -> String {
-        let Self { owner, token, .. } = self;
-        let (group, running) = (self.group.0, Kind::Running);
-        let claim = format!("status = 1, group_id = {group}, updated_at = {NOW}");
+        let Self { owner, token, group: GroupId(group), .. } = self;
+        let fence = format!("owner = {owner}, token = {token}");
         match kind {
-            Kind::Callback => format!("owner = {owner}, token = {token}, stage = {running}"),
-            _ if self.slow => {
-                format!("owner = {owner}, token = {token}, stage = {running}, {claim}")
-            }
-            _ => format!("owner = {owner}, token = {token}, {claim}"),
+            Kind::Callback => format!("{fence}, stage = {}", Kind::Running),
+            _ if self.slow => self.holder().assignments(),
+            _ => format!("{fence}, status = 1, group_id = {group}, updated_at = {NOW}"),
         }
     }
 }
@@ -113,6 +117,8 @@ impl Store {
                 execute_at: sent_at,
                 terms: Terms::default(),
                 content: offer.content,
+                apart: None,
+                untouched: false,
                 reason: None,
             })
         });
@@ -193,26 +199,35 @@ async fn claim(
             Err(wait) => return Ok(Claim::Limited(wait)),
         }
     }
-    let (mut taken, progress) = take(conn, lane, window, permits.is_some()).await?;
+    let (listed, mut progress, claims) = take(conn, lane, window, permits.is_some()).await?;
+    let mut taken = rows::load(conn, listed, Purpose::Handle).await?;
     let Some(rows) = matching(taken.iter().map(|row| row.id)) else {
         execute(conn, "COMMIT").await?;
         return Ok(Claim::Won(taken, progress));
     };
     let guard = match lane.kind {
-        Kind::Callback => {
-            read_reasons(conn, &mut taken).await?;
-            "status = 3".to_owned()
-        }
-        kind => format!("status = 0 AND {}", may_claim(by.group.0, literal(&*lane.topic), kind)),
+        Kind::Callback => read_reasons(conn, &mut taken).await.map(|()| "TRUE".to_owned())?,
+        kind => may_claim(by.group.0, literal(&*lane.topic), kind),
     };
-    let set = by.assignments(lane.kind);
-    let update = format!("UPDATE {BY_ID} SET {set} WHERE {rows} AND {guard}");
+    let update = if !by.slow && !by.transactional && brief::pays(&taken) {
+        progress.crowded = true;
+        claims.claim(lane, &taken, by.holder(), &guard)
+    } else {
+        taken.iter_mut().for_each(|row| row.untouched = false);
+        let status = if lane.kind == Kind::Callback { 3 } else { 0 };
+        let set = by.assignments(lane.kind);
+        format!("UPDATE {BY_ID} SET {set} WHERE {rows} AND status = {status} AND {guard}")
+    };
     // The rows are locked, so the guard passes for all or for none.
     let won = match permits {
         None => execute(conn, format!("{update}; COMMIT")).await?,
         Some(permits) => {
             let won = execute(conn, update).await?;
-            execute(conn, format!("{}; COMMIT", permits.spend(won as usize))).await?;
+            execute(
+                conn,
+                format!("{}; COMMIT", permits.spend(if won > 0 { taken.len() } else { 0 })),
+            )
+            .await?;
             won
         }
     };

@@ -12,7 +12,7 @@ use sqlx::{Connection, MySql, MySqlConnection, QueryBuilder};
 use super::fault::{self, within};
 use super::lease::DEADLINE;
 use super::sql::{NOW, datetime, execute, fetch_and_last, get, list};
-use super::{Content, Store};
+use super::{Content, Store, payloads};
 use crate::limits::split;
 use crate::time::Micros;
 use crate::{Error, Priority};
@@ -88,12 +88,16 @@ impl Store {
         guard: Guard,
         topic: &str,
         drafts: &[Draft],
-        nonce: u64,
+        nonce: Option<u64>,
     ) -> Result<Vec<Stored>, Error> {
         let id_step = probe(conn, drafts.len()).await?;
-        let send = Insert { store: self, topic, nonce, id_step };
+        // A transaction that was begun by hand cannot undo half of a send.
+        let spills = conn.is_in_transaction() || guard == Guard::Caller;
+        let send = Insert { store: self, topic, nonce, id_step, spills };
         let keyed = drafts.iter().any(|draft| draft.content.dedup_key.is_some());
-        if guard == Guard::Caller || (drafts.len() <= 1 && !keyed) {
+        let one_statement =
+            drafts.len() <= 1 && !keyed && drafts.iter().all(|draft| send.apart(draft).is_none());
+        if guard == Guard::Caller || one_statement {
             return send.all(conn, drafts).await.map_err(classify);
         }
         if !conn.is_in_transaction() {
@@ -152,11 +156,17 @@ pub(super) fn classify(error: sqlx::Error) -> Error {
 struct Insert<'a> {
     store: &'a Store,
     topic: &'a str,
-    nonce: u64,
+    nonce: Option<u64>,
     id_step: u64,
+    /// Large payloads go into their own table.
+    spills: bool,
 }
 
 impl Insert<'_> {
+    fn apart(&self, draft: &Draft) -> Option<u32> {
+        payloads::apart(&draft.content).filter(|_| self.spills)
+    }
+
     async fn all(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> sqlx::Result<Vec<Stored>> {
         let max_bytes = self.store.server.batch_bytes();
         let mut stored = Vec::with_capacity(drafts.len());
@@ -176,6 +186,16 @@ impl Insert<'_> {
         for part in split(&keys, |_| 0, max_bytes, shape) {
             within(DEADLINE, self.take_keys(conn, &keys[part], &mut stored)).await?;
         }
+
+        let large = drafts
+            .iter()
+            .zip(&stored)
+            .filter(|(draft, (_, duplicate))| !duplicate && self.apart(draft).is_some());
+        let large: Vec<(u64, &[u8])> =
+            large.map(|(draft, (id, _))| (*id, &*draft.content.payload)).collect();
+        for part in split(&large, |(_, bytes)| bytes.len() + 64, max_bytes, shape) {
+            within(DEADLINE, payloads::insert(conn, &large[part])).await?;
+        }
         Ok(stored)
     }
 
@@ -190,27 +210,39 @@ impl Insert<'_> {
         let timed = drafts.iter().any(|draft| {
             draft.due != Due::Now || draft.priority != Priority::Normal || draft.expiry.is_some()
         });
+        let large = drafts.iter().any(|draft| self.apart(draft).is_some());
         let mut query = QueryBuilder::<MySql>::new(format!(
-            "INSERT INTO mq_message (topic, payload, token{}{}) ",
+            "INSERT INTO mq_message (topic, payload{}{}{}{}) ",
+            if large { ", apart" } else { "" },
+            if self.nonce.is_some() { ", token" } else { "" },
             if labelled { ", dedup_key, ordering_key, headers" } else { "" },
             if timed { ", priority, execute_at, expires_at" } else { "" },
         ));
-        query.push_values(drafts, |mut values, Draft { content, due, priority, expiry }| {
-            values
-                .push_bind(self.topic.as_bytes())
-                .push_bind(&content.payload)
-                .push_bind(self.nonce);
-            if labelled {
-                values.push_bind(&content.dedup_key).push_bind(&content.ordering_key);
-                // As bytes, so that the connection's character set cannot change them.
-                values.push_bind(content.headers.as_ref().map(String::as_bytes));
-            }
-            if timed {
-                values.push_bind(*priority as i8);
-                Due::push(Some(*due), &mut values);
-                Due::push(*expiry, &mut values);
-            }
-        });
+        query.push_values(
+            drafts,
+            |mut values, draft @ Draft { content, due, priority, expiry }| {
+                let apart = self.apart(draft);
+                values
+                    .push_bind(self.topic.as_bytes())
+                    .push_bind(apart.map_or(&*content.payload, |_| &[]));
+                if large {
+                    values.push_bind(apart);
+                }
+                if let Some(nonce) = self.nonce {
+                    values.push_bind(nonce);
+                }
+                if labelled {
+                    values.push_bind(&content.dedup_key).push_bind(&content.ordering_key);
+                    // As bytes, so that the connection's character set cannot change them.
+                    values.push_bind(content.headers.as_ref().map(String::as_bytes));
+                }
+                if timed {
+                    values.push_bind(*priority as i8);
+                    Due::push(Some(*due), &mut values);
+                    Due::push(*expiry, &mut values);
+                }
+            },
+        );
         Ok(query.build().execute(conn).await?.last_insert_id())
     }
 

@@ -21,6 +21,9 @@ pub(super) const ONE_ROW: &str = "0 * (m.headers IS NULL)";
 /// of a range only at a live entry, and an old snapshot can fill the next lane with dead ones.
 pub(super) const STOP_AT_END: &str = "/*+ NO_ICP(m) */";
 
+/// The lanes of finished messages begin here, so one look shows whether a topic has any other.
+pub(super) const FINISHED: u64 = 1 << 31;
+
 /// What a lane holds. The numbers up to 7 are also the values of the `stage` column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
@@ -87,6 +90,7 @@ impl Lane {
             (Kind::New, Priority::Low) => 12,
             (Kind::Ready, Priority::High) => 13,
             (Kind::Ready, Priority::Low) => 14,
+            (kind @ (Kind::Done | Kind::Dead | Kind::Closed), _) => FINISHED + kind as u64,
             (kind, _) => kind as u64,
         };
         u64::from(self.group.0) * 16 + slot

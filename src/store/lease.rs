@@ -42,6 +42,8 @@ type Inner = Transaction<'static, MySql>;
 #[derive(Clone, Debug)]
 pub(crate) struct Settles {
     pub(crate) fence: Fence,
+    /// The claim is a brief one, so the row does not have the fence yet.
+    pub(crate) brief: bool,
     pub(crate) spares: Arc<Spares>,
 }
 
@@ -58,6 +60,9 @@ pub(crate) struct Lease {
 impl Store {
     /// Begins a transaction, passing over connections that still lead to a former primary.
     pub(crate) async fn begin(&self, settles: Option<Settles>) -> sqlx::Result<Lease> {
+        if let Some(Settles { fence, brief: true, .. }) = settles {
+            self.write_out(fence).await?;
+        }
         if let Some(mut spare) = settles.as_ref().and_then(|settles| settles.spares.take()) {
             spare.settles = settles;
             return Ok(spare);

@@ -62,7 +62,7 @@ impl Store {
         progress.bytes = listed.iter().map(|listed| listed.size).sum();
         progress.more = full.then_some(Position::HEAD);
         let rows = match groups.len() > 1 {
-            true => rows::load(conn, listed).await?,
+            true => rows::load(conn, listed, rows::Purpose::Copy).await?,
             false => listed.into_iter().map(|listed| listed.row).collect(),
         };
 

@@ -5,6 +5,7 @@
 
 mod admin;
 mod amend;
+mod brief;
 mod claim;
 mod connections;
 mod expiry;
@@ -21,6 +22,7 @@ mod lane;
 mod lease;
 mod line_up;
 mod order;
+mod payloads;
 mod pins;
 mod purge;
 mod route;
@@ -45,6 +47,7 @@ use sqlx::MySqlPool;
 
 pub(crate) use admin::{Action, Audit, Catalog, LaneStats, Walk};
 pub use amend::{Amended, Which};
+pub(crate) use brief::LEAST_ROWS as BRIEF_CLAIM_ROWS;
 pub(crate) use claim::{Claim, Claimant, Offer};
 pub(crate) use expiry::EXPIRED;
 pub(crate) use fault::is_outage;

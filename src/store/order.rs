@@ -43,7 +43,7 @@ pub(super) async fn begin_and_lock(
     if found.is_empty() {
         execute(conn, "COMMIT").await?;
     }
-    let progress = Progress { now: Micros(now), rows: 0, bytes: 0, more: None };
+    let progress = Progress { now: Micros(now), ..Progress::default() };
     Ok(Routed { busy: found.is_empty(), ..Routed::new(progress) })
 }
 

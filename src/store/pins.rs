@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use sqlx::MySqlConnection;
 
-use super::sql::{execute, fetch, fetch_and_last, get, list};
+use super::sql::{execute, fetch_and_last, fetch_ids, list};
 use super::{Kind, Lane};
 
 /// Returns the messages that must stay: one whose journey is open can still be resent, and one that
@@ -31,8 +31,7 @@ pub(super) async fn release(
         "SELECT message_id FROM mq_journey {ours} AND {done} AND state IN (0, 1, 3)
         UNION ALL SELECT message_id FROM mq_receipt {ours} AND (told_dead = 0 OR {done})"
     );
-    let pinned = fetch(conn, sql).await?;
-    let pinned = pinned.iter().map(|row| get(row, 0)).collect::<sqlx::Result<HashSet<u64>>>()?;
+    let pinned = fetch_ids(conn, sql).await?;
 
     let free = format!(
         "JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$')) j STRAIGHT_JOIN",

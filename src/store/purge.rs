@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use sqlx::MySqlConnection;
 
-use super::sql::{Hex, execute, fetch, get, list, literal, text, with_json};
-use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, pins, scan};
+use super::sql::{Hex, execute, fetch, fetch_ids, get, list, literal, text, with_json};
+use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, payloads, pins, scan};
 use crate::limits::fitting;
 use crate::time::Micros;
 
@@ -23,6 +23,8 @@ struct Finished {
     at: Micros,
     size: usize,
     dedup_key: Option<Vec<u8>>,
+    /// Its payload is stored apart.
+    apart: bool,
 }
 
 impl Store {
@@ -41,7 +43,8 @@ impl Store {
         let mut expired = Vec::new();
         for lanes in lanes.chunks(2000) {
             let asked: Vec<&Lane> = lanes.iter().map(|(lane, _)| lane).collect();
-            let found = self.work.run(|conn| Box::pin(scan::heads(conn, &asked, "TRUE"))).await?;
+            let found =
+                self.work.run(|conn| Box::pin(scan::heads(conn, &asked, &[], "TRUE"))).await?;
             for ((lane, retention), first) in lanes.iter().zip(found.firsts) {
                 let cutoff = found.now.minus(*retention);
                 if let Some(first) = first.filter(|first| *first <= cutoff) {
@@ -60,7 +63,7 @@ impl Store {
         bytes: usize,
     ) -> sqlx::Result<Option<Expired>> {
         let Expired { lane, from, cutoff } = &expired;
-        let window = Window { from: *from, rows, bytes };
+        let window = Window { from: *from, rows, bytes, crowded: false };
         let more = self.work.run(|conn| Box::pin(purge(conn, lane, window, *cutoff)));
         Ok(more.await?.map(|from| Expired { from, ..expired }))
     }
@@ -73,7 +76,7 @@ async fn purge(
     cutoff: Micros,
 ) -> sqlx::Result<Option<Position>> {
     let sql = format!(
-        "BEGIN; SELECT id, copy, lane_at, size, dedup_key {entries} AND lane_at <= {cutoff}
+        "BEGIN; SELECT id, copy, lane_at, size, dedup_key, apart IS NOT NULL {entries} AND lane_at <= {cutoff}
         ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED",
         entries = lane.entries(window.from),
         cutoff = cutoff.0,
@@ -86,6 +89,7 @@ async fn purge(
             at: Micros(get(&row, 2)?),
             size: get::<u32>(&row, 3)? as usize,
             dedup_key: get(&row, 4)?,
+            apart: get::<u8>(&row, 5)? == 1,
         });
     }
     // The binary log repeats every deleted payload.
@@ -97,7 +101,10 @@ async fn purge(
         .filter(|_| full)
         .map(|last| Position { at: last.at, id: last.id.id.saturating_add(1) });
 
-    let keys = lock_keys(conn, &lane.topic, &mut rows).await?;
+    let mut keys = lock_keys(conn, &lane.topic, &mut rows).await?;
+    let mut large: Vec<u64> = rows.iter().filter(|row| row.apart).map(|row| row.id.id).collect();
+    let busy = payloads::lock(conn, &large).await?;
+    rows.retain(|row| !busy.contains(&row.id.id));
     let pinned = pins::release(conn, lane, rows.iter().map(|row| row.id.id).collect()).await?;
     rows.retain(|row| !pinned.contains(&row.id.id));
     if !rows.is_empty() {
@@ -108,7 +115,13 @@ async fn purge(
         let ids: Vec<_> = rows.iter().map(|row| (row.id.id, row.id.copy)).collect();
         with_json(conn, sql, ids).await?;
     }
-    delete_unused_keys(conn, &lane.topic, keys).await?;
+    // A key and a payload go with the last copy of their message.
+    let used =
+        still_there(conn, keys.iter().map(|(id, _)| *id).chain(large.clone()).collect()).await?;
+    keys.retain(|(id, _)| !used.contains(id));
+    large.retain(|id| !used.contains(id));
+    delete_keys(conn, &lane.topic, keys).await?;
+    payloads::delete(conn, &large).await?;
     execute(conn, "COMMIT").await?;
     Ok(more)
 }
@@ -144,8 +157,21 @@ async fn read_keys(
     rows.iter().map(|row| Ok((get(row, 0)?, get(row, 1)?))).collect()
 }
 
-/// A key goes with the last copy of its message.
-async fn delete_unused_keys(
+/// A statement of its own, because inside a DELETE this read would take locks.
+async fn still_there(conn: &mut MySqlConnection, ids: Vec<u64>) -> sqlx::Result<HashSet<u64>> {
+    match list(ids) {
+        ids if ids.is_empty() => Ok(HashSet::new()),
+        ids => {
+            fetch_ids(
+                conn,
+                format!("SELECT id FROM mq_message FORCE INDEX (PRIMARY) WHERE id IN ({ids})"),
+            )
+            .await
+        }
+    }
+}
+
+async fn delete_keys(
     conn: &mut MySqlConnection,
     topic: &str,
     keys: HashSet<(u64, Vec<u8>)>,
@@ -153,16 +179,10 @@ async fn delete_unused_keys(
     if keys.is_empty() {
         return Ok(());
     }
-    // A statement of its own, because inside the DELETE this read would take locks.
-    let ids = list(keys.iter().map(|(id, _)| id));
-    let sql = format!("SELECT id FROM mq_message FORCE INDEX (PRIMARY) WHERE id IN ({ids})");
-    let used = fetch(conn, sql).await?;
-    let used = used.iter().map(|row| get(row, 0)).collect::<sqlx::Result<HashSet<u64>>>()?;
-    let unused = keys.iter().filter(|(id, _)| !used.contains(id));
     let sql = format!(
         "DELETE d FROM JSON_TABLE('[{keys}]', '$[*]' COLUMNS (hex VARBINARY(512) PATH '$')) j
         STRAIGHT_JOIN mq_dedup d FORCE INDEX (PRIMARY) ON d.topic = {topic} AND d.dedup_key = UNHEX(j.hex)",
-        keys = list(unused.map(|(_, key)| format!("\"{}\"", Hex(key)))),
+        keys = list(keys.iter().map(|(_, key)| format!("\"{}\"", Hex(key)))),
         topic = literal(topic),
     );
     execute(conn, sql).await.map(drop)

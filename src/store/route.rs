@@ -73,7 +73,8 @@ impl Store {
             .run(|conn| {
                 Box::pin(async move {
                     let window = window.shared_by(groups::of_topic(conn, &lane.topic).await?.len());
-                    let (rows, progress) = take(conn, lane, window, false).await?;
+                    let (listed, progress, _) = take(conn, lane, window, false).await?;
+                    let rows = rows::load(conn, listed, rows::Purpose::Copy).await?;
                     // Read after the rows, so no group that came before their commit is missed.
                     let groups = groups::of_topic(conn, &lane.topic).await?;
                     let placements = placements(&rows, &groups);
@@ -137,7 +138,7 @@ async fn insert_copies(
 ) -> sqlx::Result<()> {
     let mut query = QueryBuilder::<MySql>::new(
         "INSERT INTO mq_message (id, copy, group_id, stage, holds_key, topic, payload, headers,
-            dedup_key, ordering_key, created_at, execute_at, priority, expires_at) ",
+            dedup_key, ordering_key, created_at, execute_at, priority, expires_at, apart) ",
     );
     query.push_values(copies, |mut values, copy| {
         let Row { id, content, .. } = copy.row;
@@ -155,7 +156,8 @@ async fn insert_copies(
             .push_bind(datetime(copy.row.created_at))
             .push_bind(datetime(copy.row.execute_at))
             .push_bind(copy.row.terms.priority as i8)
-            .push_bind(copy.row.terms.expires_at.map(datetime));
+            .push_bind(copy.row.terms.expires_at.map(datetime))
+            .push_bind(copy.row.apart);
     });
     query.build().execute(conn).await.map(drop)
 }

@@ -5,6 +5,8 @@ use std::collections::{HashMap, HashSet};
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
+use super::brief::UNTOUCHED;
+use super::payloads::PAYLOAD;
 use super::sql::{EPOCH, execute, fetch, get, join, list, micros, optional_text};
 use super::{GroupId, Position};
 use crate::Priority;
@@ -82,6 +84,10 @@ pub(crate) struct Row {
     pub(crate) execute_at: Micros,
     pub(crate) terms: Terms,
     pub(crate) content: Content,
+    /// The size of its payload, if that is stored apart.
+    pub(super) apart: Option<u32>,
+    /// Fit for a brief claim. After a claim, it says that the claim is one.
+    pub(crate) untouched: bool,
     /// The newest failure. Read only for dead letters.
     pub(crate) reason: Option<String>,
 }
@@ -99,8 +105,8 @@ pub(super) struct Listed {
 pub(super) fn details(inline_bytes: usize) -> String {
     format!(
         "group_id, {counts}, {created}, {due}, lane_at, status = 1, size, dedup_key,
-        ordering_key, IF(size <= {inline_bytes}, payload, NULL), IF(size <= {inline_bytes}, headers, NULL),
-        priority, TIMESTAMPDIFF(MICROSECOND, {EPOCH}, expires_at)",
+        ordering_key, IF(size <= {inline_bytes} AND apart IS NULL, payload, NULL), IF(size <= {inline_bytes}, headers, NULL),
+        priority, TIMESTAMPDIFF(MICROSECOND, {EPOCH}, expires_at), {UNTOUCHED}, apart",
         counts = Counts::COLUMNS,
         created = micros("created_at"),
         due = micros("execute_at"),
@@ -132,20 +138,33 @@ impl Listed {
                     payload: payload.unwrap_or_default(),
                     headers: optional_text(row, 14)?,
                 },
+                apart: get(row, 18)?,
+                untouched: get::<u8>(row, 17)? == 1,
                 reason: None,
             },
         })
     }
 }
 
+/// Why rows are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Handle,
+    /// Copies share a payload that is stored apart.
+    Copy,
+}
+
 /// Fetches the payloads and headers that were too large to come along.
 pub(super) async fn load(
     conn: &mut MySqlConnection,
     listed: Vec<Listed>,
+    purpose: Purpose,
 ) -> sqlx::Result<Vec<Row>> {
     let large = listed.iter().filter(|listed| !listed.loaded);
     let mut bodies = HashMap::new();
-    for row in read(conn, "payload, headers", large.map(|listed| listed.row.id), "").await? {
+    let columns =
+        format!("{}, headers", if purpose == Purpose::Handle { PAYLOAD } else { "payload" });
+    for row in read(conn, &columns, large.map(|listed| listed.row.id), "").await? {
         bodies.insert(RowId::read(&row)?, (get(&row, 2)?, optional_text(&row, 3)?));
     }
     let fill = |Listed { mut row, .. }| {

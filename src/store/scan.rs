@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
-use super::lane::{LINGERING, ONE_ROW, STOP_AT_END};
+use super::lane::{FINISHED, LINGERING, ONE_ROW, STOP_AT_END};
 use super::sql::{NOW_MICROS, fetch, get, join, with_json};
 use super::{Lane, Position, Store};
 use crate::time::Micros;
@@ -20,9 +20,15 @@ pub(crate) struct Firsts {
 
 impl Store {
     /// Misses nothing, but walks over dead index entries that InnoDB has not purged yet.
-    pub(crate) async fn scan_heads(&self, lanes: &[&Lane]) -> sqlx::Result<Firsts> {
+    ///
+    /// After the lanes comes a time for each of `topics` that has anything unfinished.
+    pub(crate) async fn scan_heads(
+        &self,
+        lanes: &[&Lane],
+        topics: &[&str],
+    ) -> sqlx::Result<Firsts> {
         let claimable = format!("(status <> 1 OR {LINGERING})");
-        self.work.run(|conn| Box::pin(heads(conn, lanes, &claimable))).await
+        self.work.run(|conn| Box::pin(heads(conn, lanes, topics, &claimable))).await
     }
 
     /// Cheap however many dead entries there are, but blind to what lies before each floor.
@@ -44,20 +50,24 @@ impl Store {
 pub(super) async fn heads(
     conn: &mut MySqlConnection,
     lanes: &[&Lane],
+    topics: &[&str],
     condition: &str,
 ) -> sqlx::Result<Firsts> {
     // Ordering by the whole prefix of the index keeps the subquery from sorting. MariaDB sorts all
     // the same if the lane is computed from two outer tables.
     let sql = format!(
-        "SELECT j.n - 1, {NOW_MICROS}, (
+        "SELECT j.n - 1, {NOW_MICROS}, IF(j.lane IS NOT NULL, (
             SELECT lane_at + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
             WHERE m.topic = j.topic AND m.lane = j.lane AND {condition}
-            ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
+            ORDER BY m.topic, m.lane, m.lane_at LIMIT 1), (
+            SELECT IF(lane < {FINISHED}, lane_at + {ONE_ROW}, NULL) FROM mq_message m FORCE INDEX (by_lane)
+            WHERE m.topic = j.topic ORDER BY m.topic, m.lane LIMIT 1))
         FROM JSON_TABLE(?, '$[*]' COLUMNS (
-            n FOR ORDINALITY, topic VARBINARY(512) PATH '$[0]', lane INT UNSIGNED PATH '$[1]')) j"
+            n FOR ORDINALITY, topic VARBINARY(512) PATH '$[0]', lane INT UNSIGNED PATH '$[1][0]')) j"
     );
-    let asked: Vec<_> = lanes.iter().map(|lane| (&*lane.topic, lane.number())).collect();
-    read(lanes.len(), with_json(conn, sql, asked)).await
+    let lanes = lanes.iter().map(|lane| (&*lane.topic, vec![lane.number()]));
+    let asked: Vec<_> = lanes.chain(topics.iter().map(|topic| (*topic, Vec::new()))).collect();
+    read(asked.len(), with_json(conn, sql, asked)).await
 }
 
 async fn read(

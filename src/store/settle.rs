@@ -6,16 +6,20 @@ use std::time::Duration;
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
+use super::brief::{self, Holder, UNWRITTEN};
 use super::handover::{Successor, promote_after};
 use super::rows::{self, BY_ID, matching};
 use super::sql::{NOW, NOW_MICROS, execute, fetch_and_last, get, with_json};
-use super::{Counts, Kind, RowId, Store, failures};
+use super::{Counts, GroupId, Kind, RowId, Store, failures};
 use crate::limits::split;
 use crate::time::Micros;
 
 /// A handler or a dead-letter callback has the row.
 pub(super) const CLAIMED: &str = "(status = 1 OR (status = 3 AND stage = 5))";
 pub(super) const MARK_DONE: &str = "status = 2, updated_at = UTC_TIMESTAMP(6)";
+
+/// Stands for the token of a row that may be in a brief claim. No claim has one this large.
+const NO_TOKEN: u64 = u64::MAX;
 
 /// The right to write one row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,7 +89,9 @@ impl Store {
         let mut lost = HashSet::new();
         for claims in claims.chunks(2000) {
             let ids: Vec<RowId> = claims.iter().map(|claim| claim.row).collect();
-            let found = self.work.run(|conn| Box::pin(rows::read(conn, "token", ids, "")));
+            // An unwritten row is still in its brief claim.
+            let written = format!("AND NOT {UNWRITTEN}");
+            let found = self.work.run(|conn| Box::pin(rows::read(conn, "token", ids, &written)));
             let current = fences(&found.await?)?;
             let present: HashSet<RowId> = current.iter().map(|fence| fence.row).collect();
             // A row that is gone was purged after its handler committed.
@@ -107,28 +113,62 @@ async fn settle(
     max_bytes: usize,
 ) -> sqlx::Result<Settled> {
     let all = matching(claims.iter().map(|fence| fence.row)).unwrap_or("FALSE".into());
+    let token = format!("IF(status = 0, {NO_TOKEN}, token)");
+    let held = format!("AND ({CLAIMED} OR {UNWRITTEN})");
     let sql = format!(
-        "BEGIN; SELECT id, copy, token FROM {BY_ID} WHERE {all} AND {CLAIMED} FOR UPDATE SKIP LOCKED;
+        "BEGIN; SELECT id, copy, {token} FROM {BY_ID} WHERE {all} {held} FOR UPDATE SKIP LOCKED;
         SELECT {NOW_MICROS}"
     );
     let (found, now) = fetch_and_last(conn, sql).await?;
-    let ours = fences(&found)?;
+    let found = fences(&found)?;
+    // Read after the lock, because a brief claim cannot end while a row of it is locked unwritten.
+    let brief = match claims.iter().all(|fence| found.contains(fence)) {
+        true => Vec::new(),
+        false => brief::of(conn, claims).await?,
+    };
+    let by_token: HashMap<u64, Holder> =
+        brief.iter().map(|brief| (brief.holder.token, brief.holder)).collect();
+    let in_brief_claim = |found: &HashSet<Fence>, fence: &Fence| {
+        by_token
+            .get(&fence.token)
+            .copied()
+            .filter(|_| found.contains(&Fence { token: NO_TOKEN, ..*fence }))
+    };
+    let holds = |found: &HashSet<Fence>, fence: &Fence| {
+        in_brief_claim(found, fence).is_some() || found.contains(fence)
+    };
     let written = claims.iter().enumerate();
     let written: Vec<_> =
-        written.map(|(index, fence)| ours.contains(fence).then(|| decide(index))).collect();
+        written.map(|(index, fence)| holds(&found, fence).then(|| decide(index))).collect();
 
-    let (mut done, mut rewrites, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
-    let mut holders = Vec::new();
+    let (mut rewrites, mut skipped, mut holders) = (Vec::new(), Vec::new(), Vec::new());
+    // By the group that a brief claim has yet to write.
+    let mut done: HashMap<Option<GroupId>, Vec<RowId>> = HashMap::new();
+    let mut unwritten: HashMap<Holder, Vec<RowId>> = HashMap::new();
+    let mut counts: HashMap<Holder, usize> = HashMap::new();
     for (fence, change) in claims.iter().zip(&written) {
+        let holder = in_brief_claim(&found, fence);
+        holder.into_iter().for_each(|holder| *counts.entry(holder).or_default() += 1);
         match change {
-            None => skipped.push(fence.row),
-            Some(Change::Done) => done.push(fence.row),
+            None => skipped.push(*fence),
+            Some(Change::Done) => {
+                done.entry(holder.map(|holder| holder.group)).or_default().push(fence.row)
+            }
             Some(Change::DoneInOrder) => holders.push(fence.row),
-            Some(Change::Rewrite(rewrite)) => rewrites.push((fence.row, rewrite)),
+            Some(Change::Rewrite(rewrite)) => {
+                rewrites.push((fence.row, rewrite));
+                holder
+                    .into_iter()
+                    .for_each(|holder| unwritten.entry(holder).or_default().push(fence.row));
+            }
         }
     }
-    let mut locked = fences(&rows::read(conn, "token", skipped, &format!("AND {CLAIMED}")).await?)?;
-    locked.retain(|fence| !ours.contains(fence));
+    let still =
+        fences(&rows::read(conn, &token, skipped.iter().map(|fence| fence.row), &held).await?)?;
+    let locked = skipped.into_iter().filter(|fence| holds(&still, fence)).collect();
+    for (holder, rows) in unwritten {
+        rows::update(conn, &holder.assignments(), rows).await?;
+    }
 
     // JSON can take six bytes for one.
     let size = |(_, rewrite): &(RowId, &Rewrite)| {
@@ -146,12 +186,15 @@ async fn settle(
     let (passed, kept): (Vec<_>, Vec<_>) =
         holders.into_iter().partition(|row| passed_on.contains_key(row));
     rows::update(conn, &format!("{MARK_DONE}, holds_key = 0"), passed).await?;
-    done.extend(kept);
-    let finish = match matching(done) {
-        Some(done) => format!("UPDATE {BY_ID} SET {MARK_DONE} WHERE {done}; COMMIT"),
-        None => "COMMIT".to_owned(),
-    };
-    execute(conn, finish).await?;
+    done.entry(None).or_default().extend(kept);
+    let updates = done.into_iter().filter_map(|(group, rows)| {
+        let assign = group.map(|group| format!(", group_id = {}", group.0)).unwrap_or_default();
+        Some(format!("UPDATE {BY_ID} SET {MARK_DONE}{assign} WHERE {};", matching(rows)?))
+    });
+    // Last, and with the commit, because another settle may need the same claim.
+    let counts =
+        brief.iter().filter_map(|brief| Some(brief.count_off(*counts.get(&brief.holder)?)));
+    execute(conn, updates.chain(counts).collect::<String>() + "COMMIT").await?;
     Ok(Settled { now: Micros(now), written, passed_on, locked })
 }
 

@@ -27,6 +27,7 @@ pub(crate) struct Spares(Mutex<State>);
 struct State {
     leases: Vec<(Lease, Instant)>,
     reaping: bool,
+    asked: bool,
 }
 
 impl Spares {
@@ -35,7 +36,14 @@ impl Spares {
     }
 
     pub(super) fn take(&self) -> Option<Lease> {
-        self.0.lock().leases.pop().map(|(lease, _)| lease)
+        let mut state = self.0.lock();
+        state.asked = true;
+        state.leases.pop().map(|(lease, _)| lease)
+    }
+
+    /// Whether any handler has begun a transaction.
+    pub(crate) fn were_asked_for(&self) -> bool {
+        self.0.lock().asked
     }
 
     pub(super) fn put(self: &Arc<Self>, lease: Lease) {

@@ -3,6 +3,7 @@
 //! Statements whose length varies go as text, which keeps prepared statements few and lets several
 //! share a round trip. Only numbers and [`Hex`] are ever written into that text.
 
+use std::collections::HashSet;
 use std::fmt::{self, Display, Write};
 
 use chrono::{DateTime, NaiveDateTime};
@@ -74,6 +75,14 @@ pub(super) async fn fetch(
     sql: impl Into<String>,
 ) -> sqlx::Result<Vec<MySqlRow>> {
     conn.fetch(AssertSqlSafe(sql.into())).try_collect().await
+}
+
+/// The first column of each row.
+pub(super) async fn fetch_ids(
+    conn: &mut MySqlConnection,
+    sql: String,
+) -> sqlx::Result<HashSet<u64>> {
+    fetch(conn, sql).await?.iter().map(|row| get(row, 0)).collect()
 }
 
 /// Runs statements that end in a one-row `SELECT`, and returns that value and the rows before it.

@@ -1,12 +1,13 @@
 //! Locking the due rows of a lane, as a claim and a router both do first.
 
-use sqlx::MySqlConnection;
+use sqlx::{MySqlConnection, Row as _};
 
+use super::brief::{Stretches, claimed_among};
 use super::expiry::close_expired;
 use super::lane::{LINGERING, STOP_AT_END};
-use super::rows::{Listed, details, ids, load, lock, update};
+use super::rows::{Listed, details, ids, lock, update};
 use super::sql::{NOW_MICROS, fetch, fetch_and_last};
-use super::{Kind, Lane, Position, Row};
+use super::{Kind, Lane, Position};
 use crate::limits::fitting;
 use crate::time::Micros;
 
@@ -19,6 +20,8 @@ pub(crate) struct Window {
     pub(crate) from: Position,
     pub(crate) rows: usize,
     pub(crate) bytes: usize,
+    /// Brief claims are likely, so it is worth a round trip to jump over them.
+    pub(crate) crowded: bool,
 }
 
 impl Window {
@@ -37,6 +40,8 @@ pub(crate) struct Progress {
     pub(crate) bytes: usize,
     /// Where to go on, if the window filled up.
     pub(crate) more: Option<Position>,
+    /// The lane has brief claims.
+    pub(crate) crowded: bool,
 }
 
 /// Locks the due rows that nobody else has locked, in a new transaction unless one has `begun`.
@@ -45,17 +50,24 @@ pub(super) async fn take(
     lane: &Lane,
     window: Window,
     begun: bool,
-) -> sqlx::Result<(Vec<Row>, Progress)> {
+) -> sqlx::Result<(Vec<Listed>, Progress, Stretches)> {
+    let claims = Stretches::select(lane);
+    let avoided = match window.crowded {
+        true => Stretches::read(&fetch(conn, claims.clone()).await?)?.avoided(window.from),
+        false => String::new(),
+    };
     let sql = format!(
-        "{begin} SELECT {STOP_AT_END} id, copy, {columns} {entries}
+        "{begin} SELECT {STOP_AT_END} id, copy, {columns} {entries}{avoided}
         AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING})
-        ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}",
+        ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED; {claims}; SELECT {NOW_MICROS}",
         begin = if begun { "" } else { "BEGIN;" },
         columns = details(window.bytes / window.rows.max(1)),
         entries = lane.entries(window.from),
         limit = window.rows,
     );
-    let (found, now) = fetch_and_last(conn, sql).await?;
+    let (mut found, now) = fetch_and_last(conn, sql).await?;
+    let messages = found.partition_point(|row| row.len() != Stretches::WIDTH);
+    let claims = Stretches::read(&found.split_off(messages))?;
     let mut listed = found.iter().map(Listed::read).collect::<sqlx::Result<Vec<_>>>()?;
     drop(found);
 
@@ -67,6 +79,12 @@ pub(super) async fn take(
         move_aside(conn, lane, first.position).await?;
         listed.retain(|listed| !listed.running);
     }
+    if !claims.is_empty() {
+        let untouched = listed.iter().filter(|listed| listed.row.untouched);
+        let untouched: Vec<_> = untouched.map(|listed| listed.row.id).collect();
+        let claimed = claimed_among(conn, Some(lane), &untouched).await?;
+        listed.retain(|listed| !(listed.row.untouched && claimed.contains(&listed.row.id)));
+    }
     if lane.kind != Kind::Callback {
         close_expired(conn, &mut listed, Micros(now)).await?;
     }
@@ -75,8 +93,9 @@ pub(super) async fn take(
         rows: listed.len(),
         bytes: listed.iter().map(|listed| listed.size).sum(),
         more,
+        crowded: !claims.is_empty(),
     };
-    Ok((load(conn, listed).await?, progress))
+    Ok((listed, progress, claims))
 }
 
 async fn move_aside(conn: &mut MySqlConnection, lane: &Lane, from: Position) -> sqlx::Result<()> {

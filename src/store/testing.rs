@@ -9,6 +9,7 @@ use super::failures::LAST_ERROR;
 use super::fault::{self, within};
 use super::groups::PAUSED;
 use super::lease::DEADLINE;
+use super::payloads::PAYLOAD;
 use super::rows::BY_ID;
 use super::sql::{EPOCH, NOW, execute, fetch, get, list, literal, micros, optional_text, text};
 use super::{GroupId, Kind, Store};
@@ -79,7 +80,7 @@ pub(crate) async fn stored(
     topic: &str,
 ) -> sqlx::Result<Vec<StoredMessage>> {
     let sql = format!(
-        "SELECT id, payload, CAST(headers AS BINARY), dedup_key, ordering_key, {}, {}
+        "SELECT id, {PAYLOAD}, CAST(headers AS BINARY), dedup_key, ordering_key, {}, {}
         FROM {BY_ID} WHERE topic = {} ORDER BY id, copy",
         micros("created_at"),
         micros("execute_at"),

@@ -4,7 +4,7 @@
 //! other, are all in use. Heartbeats do: each names the server that it went through.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sqlx::Connection;
 use sqlx::mysql::MySqlRow;
@@ -21,6 +21,8 @@ const CURE: &str = "point every instance at one writable server";
 /// Together a little longer than the default time between heartbeats.
 const LOOKS: u32 = 35;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
+/// A rival that has noticed us beats far more often than this.
+const SILENT_AFTER: Duration = Duration::from_secs(5);
 const SAMPLED_CONNECTIONS: usize = 4;
 
 /// Live heartbeats that went through another server. A replica sees nothing else, so it shows none.
@@ -32,11 +34,16 @@ pub(super) fn elsewhere() -> String {
     )
 }
 
-/// The heartbeats last seen elsewhere, by instance and server: each expiry, and whether it has moved.
+/// A proxy may send a lone `SELECT` to a reader, but keeps a transaction on the writer.
+fn on_writer(select: &str) -> String {
+    format!("BEGIN; {select}; COMMIT")
+}
+
+/// The heartbeats last seen elsewhere, by instance and server: each expiry, and when it last moved.
 ///
 /// A failover leaves such heartbeats behind too, but nobody renews them.
 #[derive(Debug, Default)]
-pub(crate) struct Rivals(HashMap<(u64, String), (i64, bool)>);
+pub(crate) struct Rivals(HashMap<(u64, String), (i64, Option<Instant>)>);
 
 impl Rivals {
     /// Takes the rows of [`elsewhere`].
@@ -44,7 +51,10 @@ impl Rivals {
         let mut seen = HashMap::new();
         for row in rows {
             let (key, expires) = ((get(row, 0)?, text(row, 1)?), get(row, 2)?);
-            let moved = self.0.get(&key).is_some_and(|&(before, moved)| moved || before != expires);
+            let moved = match self.0.get(&key) {
+                Some(&(before, _)) if before != expires => Some(Instant::now()),
+                before => before.and_then(|(_, moved)| *moved),
+            };
             seen.insert(key, (expires, moved));
         }
         self.0 = seen;
@@ -53,7 +63,9 @@ impl Rivals {
 
     /// Says so, if a second server takes writes.
     pub(crate) fn complaint(&self) -> Option<String> {
-        let ((_, server), _) = self.0.iter().find(|(_, (_, moved))| *moved)?;
+        let is_recent = |moved: Instant| moved.elapsed() < SILENT_AFTER;
+        let ((_, server), _) =
+            self.0.iter().find(|(_, (_, moved))| moved.is_some_and(is_recent))?;
         Some(format!("another instance writes through a second server, {server:?}: {CURE}"))
     }
 }
@@ -65,7 +77,9 @@ impl Store {
         }
         let mut rivals = Rivals::default();
         for _ in 0..LOOKS {
-            rivals.observe(&self.work.insist(|conn| Box::pin(fetch(conn, elsewhere()))).await?)?;
+            rivals.observe(
+                &self.work.insist(|conn| Box::pin(fetch(conn, on_writer(&elsewhere())))).await?,
+            )?;
             if let Some(complaint) = rivals.complaint() {
                 return Err(Error::Unsupported(complaint));
             }
@@ -82,8 +96,11 @@ impl Store {
         let sample = || {
             within(Duration::from_secs(60), async {
                 let mut conn = connect(&self.pool).await?;
-                let (_, server) =
-                    fetch_and_last::<Vec<u8>>(&mut conn, format!("SELECT {THIS_SERVER}")).await?;
+                let (_, server) = fetch_and_last::<Vec<u8>>(
+                    &mut conn,
+                    on_writer(&format!("SELECT {THIS_SERVER}")),
+                )
+                .await?;
                 conn.close().await.map(|()| server)
             })
         };

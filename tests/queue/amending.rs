@@ -128,7 +128,7 @@ async fn the_second_of_two_cancels_blocks_no_sender() {
     assert_eq!(queue.cancel(&mut first, &JOBS, "timer:1").await.unwrap(), Amended::InTime);
     let commit = async {
         let waiting = "SELECT COUNT(*) FROM information_schema.processlist
-            WHERE db = DATABASE() AND info LIKE '%UPDATE mq_message%' AND id <> CONNECTION_ID()";
+            WHERE db = DATABASE() AND info LIKE '%FOR UPDATE%' AND id <> CONNECTION_ID()";
         wait_for(1, async || db.number(waiting).await).await;
         first.commit().await.unwrap();
     };

@@ -79,7 +79,7 @@ async fn a_purge_that_is_cut_off_keeps_its_progress_and_senders_notice_nothing()
     wait_for(0, async || {
         send(&sender, 3).await;
         sent += 1;
-        db.count("topic = 'jobs' AND lane = 8").await
+        db.count("topic = 'jobs' AND lane = 2147483648 + 8").await
     })
     .await;
     open.commit().await.unwrap();

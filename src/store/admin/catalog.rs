@@ -113,7 +113,7 @@ impl Store {
         for lanes in lanes.chunks(4000) {
             let asked: Vec<&Lane> = lanes.iter().collect();
             let found =
-                self.admin.insist(|conn| Box::pin(scan::heads(conn, &asked, "TRUE"))).await?;
+                self.admin.insist(|conn| Box::pin(scan::heads(conn, &asked, &[], "TRUE"))).await?;
             occupied.extend(
                 lanes
                     .iter()

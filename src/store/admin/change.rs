@@ -13,7 +13,7 @@ use crate::store::failures::close;
 use crate::store::route::placements;
 use crate::store::rows::{self, Listed};
 use crate::store::sql::{NOW, execute, get, text};
-use crate::store::{GroupId, Kind, Progress, RowId, Store, groups};
+use crate::store::{GroupId, Kind, Progress, RowId, Store, brief, groups};
 
 const BATCH_BYTES: usize = 8 << 20;
 
@@ -47,11 +47,12 @@ impl Action {
     }
 }
 
-/// An ordered message that gave up its key joins the line again, by its lane.
+/// An ordered message that gave up its key joins the line again, by its lane. Any owner will do to
+/// take it out of a brief claim that has not ended yet.
 pub(in crate::store) fn again() -> String {
     format!(
         "status = 0, stage = IF(group_id = 0, {new}, {ready}), retry_count = 0, crash_count = 0,
-        callbacks_left = 0, token = 0, expires_at = NULL, execute_at = {NOW}, updated_at = {NOW}",
+        callbacks_left = 0, token = 0, owner = 1, expires_at = NULL, execute_at = {NOW}, updated_at = {NOW}",
         new = Kind::New,
         ready = Kind::Ready,
     )
@@ -104,7 +105,14 @@ impl Store {
                 .await?;
                 let sizes = locked.iter().map(|row| get::<u32>(row, 2).map(|size| size as usize));
                 let fit = fitting(sizes.collect::<sqlx::Result<Vec<_>>>()?, BATCH_BYTES);
-                let taken = rows::ids(&locked[..fit])?;
+                let mut taken = rows::ids(&locked[..fit])?;
+                if action == Action::Close {
+                    let running = brief::claimed_among(conn, None, &taken).await?;
+                    let running = taken.iter().copied().filter(|id| running.contains(id));
+                    let running =
+                        rows::lock(conn, running.collect::<Vec<_>>(), brief::UNWRITTEN).await?;
+                    taken.retain(|id| !running.contains(id));
+                }
                 let others: Vec<RowId> =
                     ids.iter().copied().filter(|id| !taken.contains(id)).collect();
                 let left = rows::ids(&rows::read(conn, "size", others, rest).await?)?;
@@ -159,7 +167,7 @@ impl Store {
             };
             let found = rows::read(conn, &rows::details(BATCH_BYTES), ids.clone(), &due).await?;
             let listed = found.iter().map(Listed::read).collect::<sqlx::Result<_>>()?;
-            let rows = rows::load(conn, listed).await?;
+            let rows = rows::load(conn, listed, rows::Purpose::Copy).await?;
             let closed = rows::lock(conn, ids, "status = 4").await?;
 
             let groups: Vec<GroupId> = named.iter().map(|group| group.id).collect();

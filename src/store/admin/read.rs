@@ -8,6 +8,7 @@ use sqlx::mysql::MySqlRow;
 use super::{Catalog, error_pattern};
 use crate::Priority;
 use crate::records::{Count, Entry, ErrorGroup, GroupState, MessageInfo, Status};
+use crate::store::payloads::PAYLOAD;
 use crate::store::rows::matching;
 use crate::store::sql::{EPOCH, get, list, literal, micros, optional_text, text};
 use crate::store::{Kind, Lane, Position, RowId, Store};
@@ -22,7 +23,7 @@ fn entries_sql(condition: &str) -> String {
         "SELECT id, copy, topic, (SELECT name FROM mq_group g WHERE g.id = group_id), status,
             status = 0 AND stage = {waiting}, holds_key, retry_count, {due}, {updated},
             (SELECT host FROM mq_instance i WHERE i.id = owner AND status = 1), failures,
-            dedup_key, ordering_key, {created}, LENGTH(payload), LEFT(payload, 200), priority,
+            dedup_key, ordering_key, {created}, IF(LENGTH(payload) > 0, LENGTH(payload), COALESCE(apart, 0)), LEFT({PAYLOAD}, 200), priority,
             TIMESTAMPDIFF(MICROSECOND, {EPOCH}, expires_at)
         FROM mq_message FORCE INDEX (PRIMARY) WHERE {condition} ORDER BY id, copy",
         waiting = Kind::Waiting,
@@ -83,7 +84,7 @@ impl Store {
         let rows = self.query(entries_sql(&format!("id = {id}"))).await?;
         let entries = rows.iter().map(entry).collect::<sqlx::Result<Vec<Entry>>>()?;
         let body = self
-            .query(format!("SELECT payload, headers FROM mq_message WHERE id = {id} LIMIT 1"))
+            .query(format!("SELECT {PAYLOAD}, headers FROM mq_message WHERE id = {id} LIMIT 1"))
             .await?;
         let (Some(first), Some(body)) = (entries.first().cloned(), body.first()) else {
             return Ok(None);

@@ -1,0 +1,280 @@
+//! Brief claims: one row of `mq_claim` in place of an update of each message.
+//!
+//! A message that is handled quickly is then written only once, by its settle. Until then it stays
+//! pending and [`UNWRITTEN`], so whoever locks such a row must ask afterwards whether it is claimed.
+//! A brief claim ends only when none of its rows is unwritten: what lasts is written out as an
+//! ordinary claim, and is recovered as one.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use sqlx::MySqlConnection;
+use sqlx::mysql::MySqlRow;
+
+use super::rows;
+use super::sql::{NOW, execute, fetch, get, list, literal};
+use super::{Fence, GroupId, Kind, Lane, Position, Row, RowId, Store, is_outage};
+use crate::time::Micros;
+
+/// No claim has written the row.
+pub(super) const UNWRITTEN: &str = "(status = 0 AND owner = 0)";
+/// Nor can a hand-off take it, which does not ask about brief claims.
+pub(super) const UNTOUCHED: &str = "(status = 0 AND owner = 0 AND token = 0)";
+
+/// Below both of these, updating the messages costs no more.
+pub(crate) const LEAST_ROWS: usize = 20;
+const LEAST_BYTES: usize = 32 << 10;
+const LINGERING: &str = "claimed_at < UTC_TIMESTAMP(6) - INTERVAL 500000 MICROSECOND";
+/// The server tests each row against every stretch that a pass avoids.
+const MOST_AVOIDED: usize = 64;
+
+pub(super) fn pays(rows: &[Row]) -> bool {
+    let bytes = || {
+        rows.iter()
+            .filter(|row| row.apart.is_none())
+            .map(|row| row.content.payload.len())
+            .sum::<usize>()
+    };
+    rows.iter().all(|row| row.untouched) && (rows.len() >= LEAST_ROWS || bytes() >= LEAST_BYTES)
+}
+
+/// Whose a brief claim is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Holder {
+    pub(super) token: u64,
+    pub(super) owner: u64,
+    pub(super) group: GroupId,
+}
+
+impl Holder {
+    /// Makes an ordinary claim of it, out of the scan's way.
+    pub(super) fn assignments(self) -> String {
+        let Self { token, owner, group: GroupId(group) } = self;
+        let running = Kind::Running;
+        format!(
+            "owner = {owner}, token = {token}, stage = {running}, status = 1, group_id = {group}, updated_at = {NOW}"
+        )
+    }
+}
+
+/// A brief claim, as a settle or a sweep finds it.
+#[derive(Debug)]
+pub(super) struct Brief {
+    pub(super) holder: Holder,
+    /// A condition for its row.
+    key: String,
+}
+
+impl Brief {
+    /// In the order of the primary key, which is the order to lock them in.
+    fn select(columns: &str, condition: &str) -> String {
+        format!("SELECT token, owner, group_id, topic, lane, slot {columns} FROM mq_claim WHERE {condition}
+            ORDER BY topic, lane, owner, slot")
+    }
+
+    fn read(row: &MySqlRow) -> sqlx::Result<Self> {
+        let (token, owner) = (get(row, 0)?, get(row, 1)?);
+        let (topic, lane, slot) =
+            (literal(get::<&[u8]>(row, 3)?), get::<u32>(row, 4)?, get::<u32>(row, 5)?);
+        Ok(Self {
+            holder: Holder { token, owner, group: GroupId(get(row, 2)?) },
+            key: format!(
+                "topic = {topic} AND lane = {lane} AND owner = {owner} AND slot = {slot} AND token = {token}"
+            ),
+        })
+    }
+
+    /// Statements that count `rows` more as written, and end the claim with its last.
+    pub(super) fn count_off(&self, rows: usize) -> String {
+        let key = &self.key;
+        format!(
+            "UPDATE mq_claim SET unwritten = unwritten - LEAST(unwritten, {rows}) WHERE {key};
+            DELETE FROM mq_claim WHERE {key} AND unwritten = 0;"
+        )
+    }
+}
+
+/// The brief claims on one lane.
+#[derive(Debug, Default)]
+pub(super) struct Stretches(Vec<Stretch>);
+
+#[derive(Debug)]
+struct Stretch {
+    owner: u64,
+    slot: u32,
+    first: Position,
+    last: Position,
+}
+
+impl Stretches {
+    pub(super) const WIDTH: usize = 6;
+
+    pub(super) fn select(lane: &Lane) -> String {
+        let (topic, lane) = (literal(&*lane.topic), lane.number());
+        format!(
+            "SELECT owner, slot, first_at, first_id, last_at, last_id FROM mq_claim
+            WHERE topic = {topic} AND lane = {lane}"
+        )
+    }
+
+    pub(super) fn read(rows: &[MySqlRow]) -> sqlx::Result<Self> {
+        let read = |row: &MySqlRow| {
+            let position = |at: usize| -> sqlx::Result<Position> {
+                Ok(Position { at: Micros(get(row, at)?), id: get(row, at + 1)? })
+            };
+            Ok(Stretch {
+                owner: get(row, 0)?,
+                slot: get(row, 1)?,
+                first: position(2)?,
+                last: position(4)?,
+            })
+        };
+        rows.iter().map(read).collect::<sqlx::Result<_>>().map(Self)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Conditions that let a pass from `from` jump over them. What it misses, the scan finds later.
+    pub(super) fn avoided(&self, from: Position) -> String {
+        let ahead = self.0.iter().filter(|stretch| stretch.last >= from).take(MOST_AVOIDED);
+        let outside = ahead.map(|Stretch { first, last, .. }| {
+            let ((a, a_id), (z, z_id)) = ((first.at.0, first.id), (last.at.0, last.id));
+            format!(
+                " AND (lane_at < {a} OR (lane_at = {a} AND id < {a_id}) OR lane_at > {z} OR (lane_at = {z} AND id > {z_id}))"
+            )
+        });
+        outside.collect()
+    }
+
+    /// A statement that claims these locked rows, which are in the lane's order, if `guard` holds.
+    pub(super) fn claim(&self, lane: &Lane, rows: &[Row], holder: Holder, guard: &str) -> String {
+        // Keys are used again, so that an old snapshot cannot make the table grow.
+        let is_used =
+            |slot: &u32| self.0.iter().any(|each| (each.owner, each.slot) == (holder.owner, *slot));
+        let slot = (0..).find(|slot| !is_used(slot)).unwrap_or_default();
+        // The next message of a key would often land within the stretch, and be jumped over.
+        let ordered = rows.iter().any(|row| row.content.ordering_key.is_some());
+        let position = |row: Option<&Row>| {
+            row.filter(|_| !ordered)
+                .map_or("0, 0".into(), |row| format!("{}, {}", row.execute_at.0, row.id.id))
+        };
+        let mut ids: Vec<RowId> = rows.iter().map(|row| row.id).collect();
+        ids.sort_unstable();
+        let runs = ids.chunk_by(|a, b| a.copy == b.copy && b.id - a.id == 1);
+        format!(
+            "INSERT INTO mq_claim (topic, lane, slot, token, owner, group_id, unwritten,
+                first_at, first_id, last_at, last_id, least_id, most_id, ids)
+            SELECT {topic}, {lane}, {slot}, {token}, {owner}, {group}, {count}, {first}, {last}, {least}, {most}, '[{runs}]'
+            FROM DUAL WHERE {guard}",
+            count = rows.len(),
+            topic = literal(&*lane.topic),
+            lane = lane.number(),
+            token = holder.token,
+            owner = holder.owner,
+            group = holder.group.0,
+            first = position(rows.first()),
+            last = position(rows.last()),
+            least = ids.iter().map(|row| row.id).min().unwrap_or(0),
+            most = ids.iter().map(|row| row.id).max().unwrap_or(0),
+            runs = list(runs.map(|run| format!("[{},{},{}]", run[0].copy, run[0].id, run.len()))),
+        )
+    }
+}
+
+fn read_ids(row: &MySqlRow, index: usize) -> sqlx::Result<impl Iterator<Item = RowId> + use<>> {
+    let runs: Vec<(u32, u64, u16)> = serde_json::from_slice(get(row, index)?)
+        .map_err(|error| sqlx::Error::Decode(error.into()))?;
+    let ids = |(copy, first, count): (u32, u64, u16)| {
+        (first..=u64::MAX).take(count.into()).map(move |id| RowId { copy, id })
+    };
+    Ok(runs.into_iter().flat_map(ids))
+}
+
+/// All rows near these that a brief claim names. The caller must have locked its rows first.
+pub(super) async fn claimed_among(
+    conn: &mut MySqlConnection,
+    lane: Option<&Lane>,
+    rows: &[RowId],
+) -> sqlx::Result<HashSet<RowId>> {
+    let ids = rows.iter().map(|row| row.id);
+    let (Some(least), Some(most)) = (ids.clone().min(), ids.max()) else {
+        return Ok(HashSet::new());
+    };
+    let lane = lane
+        .map(|lane| format!("topic = {} AND lane = {} AND", literal(&*lane.topic), lane.number()));
+    let sql = format!(
+        "SELECT ids FROM mq_claim WHERE {} least_id <= {most} AND most_id >= {least}",
+        lane.unwrap_or_default()
+    );
+    let mut claimed = HashSet::new();
+    for row in fetch(conn, sql).await? {
+        claimed.extend(read_ids(&row, 0)?);
+    }
+    Ok(claimed)
+}
+
+/// The brief claims that any of these fences belong to.
+pub(super) async fn of(conn: &mut MySqlConnection, fences: &[Fence]) -> sqlx::Result<Vec<Brief>> {
+    let tokens: HashSet<u64> = fences.iter().map(|fence| fence.token).collect();
+    let sql = Brief::select("", &format!("token IN ({})", list(tokens)));
+    fetch(conn, sql).await?.iter().map(Brief::read).collect()
+}
+
+impl Store {
+    /// Ends the brief claims of any instance that have lasted.
+    pub(crate) async fn end_lingering_claims(&self) -> sqlx::Result<()> {
+        self.end_brief_claims(LINGERING).await.map(drop)
+    }
+
+    /// Puts the fence into its row, where a handler's transaction can check it.
+    pub(super) async fn write_out(&self, fence: Fence) -> sqlx::Result<()> {
+        while self.end_brief_claims(&format!("token = {}", fence.token)).await?.contains(&fence.row)
+        {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Ok(())
+    }
+
+    /// Returns the rows that stay unwritten, because someone else has them locked.
+    async fn end_brief_claims(&self, condition: &str) -> sqlx::Result<HashSet<RowId>> {
+        let (mut left, mut failure) = (HashSet::new(), None);
+        let sql = Brief::select(", ids", condition);
+        for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
+            let (brief, ids) = (Brief::read(&row)?, read_ids(&row, 6)?.collect());
+            match self.work.run(|conn| Box::pin(write_out(conn, &brief, ids))).await {
+                Ok(locked) => left.extend(locked),
+                Err(error) if is_outage(&error) => return Err(error),
+                // A locked range of one lane must not keep the other claims.
+                Err(error) => failure = Some(error),
+            }
+        }
+        failure.map_or(Ok(left), Err)
+    }
+}
+
+/// Returns the unwritten rows that it could not lock.
+async fn write_out(
+    conn: &mut MySqlConnection,
+    brief: &Brief,
+    ids: Vec<RowId>,
+) -> sqlx::Result<Vec<RowId>> {
+    let key = &brief.key;
+    execute(conn, "BEGIN").await?;
+    let mut unwritten =
+        rows::ids(&rows::read(conn, "status", ids, &format!("AND {UNWRITTEN}")).await?)?;
+    let locked = rows::lock(conn, unwritten.clone(), UNWRITTEN).await?;
+    unwritten.retain(|row| !locked.contains(row));
+    // After a failover the claim may be gone, and its ids be those of other messages.
+    if fetch(conn, format!("SELECT 1 FROM mq_claim WHERE {key}")).await?.is_empty() {
+        return execute(conn, "COMMIT").await.map(|_| Vec::new());
+    }
+    rows::update(conn, &brief.holder.assignments(), locked).await?;
+    let end = if unwritten.is_empty() {
+        format!("DELETE FROM mq_claim WHERE {key};")
+    } else {
+        String::new()
+    };
+    execute(conn, end + "COMMIT").await.map(|_| unwritten)
+}

@@ -1,0 +1,174 @@
+//! Claims that are recorded in `mq_claim`, while their messages still look pending.
+
+use reliable_mq::admin::{By, Filter};
+
+use crate::support::proxy::{Fault, Proxy};
+use crate::support::*;
+
+const WARM_UP: u64 = 300;
+const BATCH: u64 = 100;
+/// The payload whose handler waits for the gate.
+const SLOW: u64 = WARM_UP + 50;
+const ALL: u64 = WARM_UP + BATCH;
+
+/// An instance that cannot write brief claims out, until its proxy is told `up`.
+async fn hindered(db: &Db) -> (Queue, Proxy) {
+    let proxy = Proxy::to(db).await;
+    proxy.rule(|sql| sql.contains("claimed_at <").then_some(Fault::Error(1205)));
+    let queue = db.queue_on(proxy.pool.clone(), |config| config.stuck_timeout = ms(3000)).await;
+    (queue, proxy)
+}
+
+/// Shows the subscription that its handlers are quick, and then gives it one batch.
+async fn warm_up_and_plant(db: &Db) {
+    db.plant(WARM_UP, "topic, payload", "'jobs', n").await;
+    db.wait_status(DONE, WARM_UP).await;
+    db.plant(BATCH, "topic, payload", &format!("'jobs', n + {WARM_UP}")).await;
+}
+
+/// Returns when all is done but [`SLOW`], which runs under a brief claim.
+async fn hold_one_briefly(db: &Db, queue: &Queue) -> (Log, Gate) {
+    let ((seen, log), gate) = (Log::pair(), Gate::new());
+    let opened = gate.clone();
+    let handler = |message: Message<u64>| async move {
+        if message.payload == SLOW {
+            opened.cancelled().await;
+        }
+        log.push(message.payload)
+    };
+    queue.subscribe(&JOBS).concurrency(64).handle(handler).await.unwrap();
+    warm_up_and_plant(db).await;
+    db.wait_status(DONE, ALL - 1).await;
+    assert_eq!(db.count("status = 0 AND owner = 0").await, 1);
+    (seen, gate)
+}
+
+#[tokio::test]
+async fn nobody_else_takes_copies_or_closes_a_briefly_claimed_message() {
+    let db = Db::new().await;
+    let (seen, gate) = hold_one_briefly(&db, &hindered(&db).await.0).await;
+
+    let (rival, _proxy) = hindered(&db).await;
+    let stolen = record(rival.subscribe(&JOBS)).await;
+    db.round_trip(&rival).await;
+    let copied = record(rival.subscribe(&JOBS).group("late")).await;
+    db.round_trip(&rival).await;
+    let by = By::new("test", "too late");
+    let admin = rival.admin();
+    let closed = admin.close(Filter::new().status(admin::Status::Pending), &by).await.unwrap();
+    assert_eq!((closed.changed, closed.skipped), (0, 1));
+
+    gate.cancel();
+    db.wait_count("topic = 'jobs' AND status = 2 AND group_id > 0", ALL).await;
+    // No sweep can run here, so the last settle has ended the claim.
+    assert_eq!(db.number("SELECT COUNT(*) FROM mq_claim").await, 0);
+    assert_eq!((seen.sorted(), stolen.len(), copied.len()), (range(ALL), 0, 0));
+}
+
+#[tokio::test]
+async fn a_brief_claim_that_lasts_becomes_an_ordinary_one() {
+    let db = Db::new().await;
+    let (queue, proxy) = hindered(&db).await;
+    let (seen, gate) = hold_one_briefly(&db, &queue).await;
+    proxy.up();
+    db.wait_status(RUNNING, 1).await;
+    wait_for(0, async || db.number("SELECT COUNT(*) FROM mq_claim").await).await;
+
+    gate.cancel();
+    db.wait_count("status = 2 AND retry_count = 0", ALL).await;
+    assert_eq!(seen.sorted(), range(ALL));
+}
+
+#[tokio::test]
+async fn the_brief_claim_of_a_vanished_instance_counts_as_a_crash_and_is_fenced() {
+    let db = Db::new().await;
+    let (queue, proxy) = hindered(&db).await;
+    let (seen, gate) = hold_one_briefly(&db, &queue).await;
+    proxy.down();
+    gate.cancel();
+    seen.reach(ALL as usize).await;
+
+    let survivor = db.queue_with(|config| config.stuck_timeout = ms(1500)).await;
+    let give_up = |_| async { Err(Failure::permanent("the survivor's verdict")) };
+    survivor.subscribe(&JOBS).handle(give_up).await.unwrap();
+    db.wait_count("status = 3 AND failures LIKE '%crashed%'", 1).await;
+    proxy.up();
+    queue.shutdown().await;
+    assert_eq!(db.count("status = 3").await, 1);
+}
+
+/// A failover can lose the claim, and give the id to a message that nobody has handled.
+#[tokio::test]
+async fn a_settle_needs_its_brief_claim() {
+    let db = Db::new().await;
+    let (queue, _proxy) = hindered(&db).await;
+    let (seen, gate) = hold_one_briefly(&db, &queue).await;
+    db.run("UPDATE mq_message SET topic = 'other' WHERE status = 0; DELETE FROM mq_claim").await;
+    gate.cancel();
+    seen.reach(ALL as usize).await;
+    queue.shutdown().await;
+    assert_eq!(db.count("topic = 'other' AND status = 0").await, 1);
+}
+
+#[tokio::test]
+async fn a_locked_row_of_a_brief_claim_stays_claimed_until_it_can_be_settled() {
+    let db = Db::new().await;
+    let (queue, proxy) = hindered(&db).await;
+    let (seen, gate) = hold_one_briefly(&db, &queue).await;
+    let id = db.number("SELECT id FROM mq_message WHERE status = 0").await;
+    let mut locker = db.pool.begin().await.unwrap();
+    let lock = sqlx::query("SELECT 1 FROM mq_message WHERE id = ? AND copy = 0 FOR UPDATE");
+    lock.bind(id).execute(&mut *locker).await.unwrap();
+    gate.cancel();
+    proxy.up();
+    wait_for(1, async || db.number("SELECT COUNT(*) FROM mq_claim").await).await;
+    db.round_trip(&queue).await;
+
+    locker.rollback().await.unwrap();
+    db.wait_count("topic = 'jobs' AND status = 2", ALL).await;
+    assert_eq!(seen.sorted(), range(ALL));
+}
+
+#[tokio::test]
+async fn every_ending_works_within_a_brief_claim() {
+    let db = Db::new().await;
+    let (queue, proxy) = hindered(&db).await;
+    let (seen, log) = Log::pair();
+    let handler = |message: Message<u64>| async move {
+        match (message.payload.checked_sub(SLOW), message.retry_count) {
+            (Some(0), 0) => return Err("once".into()),
+            (Some(1), _) => return Err(Failure::permanent("for good")),
+            (Some(2), _) => {
+                let mut tx = message.begin().await?;
+                write_effect(&mut tx, message.payload).await?;
+                tx.commit().await?;
+            }
+            _ => {}
+        }
+        log.push(message.payload)
+    };
+    queue.subscribe(&JOBS).concurrency(64).handle(handler).await.unwrap();
+    warm_up_and_plant(&db).await;
+    db.wait_count("status = 2 AND group_id > 0", ALL - 1).await;
+    db.wait_count("status = 3 AND group_id > 0", 1).await;
+    seen.reach(ALL as usize - 1).await;
+    assert_eq!((db.effects().await, db.count("retry_count > 0").await), (vec![SLOW + 2], 1));
+    let claims =
+        proxy.take_statements().into_iter().filter(|sql| sql.starts_with("INSERT INTO mq_claim"));
+    assert!(claims.last().unwrap().contains(&format!(",{BATCH}]]")));
+}
+
+#[tokio::test]
+async fn a_brief_claim_whose_reply_is_lost_is_given_back() {
+    let db = Db::new().await;
+    let proxy = Proxy::to(&db).await;
+    let lost = proxy.once("INSERT INTO mq_claim", Fault::LoseReply);
+    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    let seen = record(queue.subscribe(&JOBS).concurrency(64)).await;
+    warm_up_and_plant(&db).await;
+    db.wait_count("status = 2 AND retry_count = 0 AND failures IS NULL", ALL).await;
+    assert!(lost.is_cancelled());
+    assert_eq!(seen.sorted(), range(ALL));
+
+    wait_for(0, async || db.number("SELECT COUNT(*) FROM mq_claim").await).await;
+}
