@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::bail;
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 use sqlx::{Connection, MySqlConnection, Row};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
@@ -37,21 +37,29 @@ pub(crate) async fn run(options: &Options) -> anyhow::Result<PathBuf> {
 async fn conduct(options: &Options, history: &std::path::Path) -> anyhow::Result<()> {
     let stage = Stage::set_up(options, history).await?;
     eprintln!("Injecting for {} s from seed {}", options.seconds, options.seed);
+    // On time, since a server that is still starting needs the cores. A failover needs traffic after it.
+    let end_traffic = async {
+        sleep(Duration::from_secs(options.seconds)).await;
+        if options.cluster.is_none() { order_drain(&stage).await } else { Ok(()) }
+    };
     tokio::select! {
-        result = inject::run(&stage, options) => result?,
+        result = try_join(inject::run(&stage, options), end_traffic) => result.map(drop)?,
         () = measure(&stage), if options.soak => {}
     }
 
     eprintln!("Draining");
-    for slot in &stage.slots {
-        slot.take().await.order(Order::Drain).await?;
-    }
+    order_drain(&stage).await?;
     let mut conn = stage.database.connect().await?;
     drain(&stage, &mut conn).await?;
     try_join_all(stage.slots.iter().map(async |slot| slot.take().await.end(None).await)).await?;
     record_tables(&mut conn, &stage.recorder).await?;
     stage.recorder.record(Event::Over { soak: options.soak });
     Ok(conn.close().await?)
+}
+
+async fn order_drain(stage: &Stage) -> anyhow::Result<()> {
+    let orders = stage.slots.iter().map(async |slot| slot.take().await.order(Order::Drain).await);
+    try_join_all(orders).await.map(drop)
 }
 
 async fn drain(stage: &Stage, conn: &mut MySqlConnection) -> anyhow::Result<()> {

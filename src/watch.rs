@@ -108,7 +108,12 @@ impl Watch {
 
     /// Notes that a row has just arrived. The scan finds it if it lies before the floor.
     pub(crate) fn nudge(&self) {
-        let floor = self.state.lock().floor;
+        self.nudge_for(Duration::ZERO);
+    }
+
+    /// The same for a row that was written `age` ago, and has only now been committed.
+    pub(crate) fn nudge_for(&self, age: Duration) {
+        let floor = self.state.lock().floor.minus(age).max(Micros::EARLIEST);
         self.merge(Position::at(floor), Instant::now());
         self.hurry();
     }
@@ -291,9 +296,10 @@ impl Pass<'_> {
     pub(crate) fn finish(mut self, progress: &Progress) {
         self.resume = progress.more;
         let caught_up = progress.now.minus(SLACK);
+        let reached = progress.more.map_or(caught_up, |more| more.at);
         let mut state = self.watch.state.lock();
-        (state.floor, state.crowded) =
-            (progress.more.map_or(caught_up, |more| more.at), progress.crowded);
+        state.floor = progress.avoided.map_or(reached, |avoided| avoided.min(reached));
+        state.crowded = progress.crowded;
         drop(state);
         if progress.rows > 0 {
             self.watch.hurry();

@@ -161,6 +161,7 @@ async fn from_channel(subscription: &Arc<Subscription>, room: usize) -> bool {
     if offered == 0 {
         return false;
     }
+    let emptied = feed.channel.is_empty();
     let sends = offers.chunk_by(|a, b| a.nonce == b.nonce).count();
     let (ticket, asked) = (instance.ticket(), Instant::now());
     let by = subscription.claimant(&ticket);
@@ -182,7 +183,7 @@ async fn from_channel(subscription: &Arc<Subscription>, room: usize) -> bool {
     } else {
         new.hurry()
     }
-    if sends >= STREAM && offered < room {
+    if sends >= STREAM && emptied && offered < room {
         breathe(subscription, asked).await;
     }
     true

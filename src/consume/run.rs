@@ -207,6 +207,9 @@ fn span(subscription: &Subscription, batch: &[Delivery]) -> tracing::Span {
 }
 
 fn message(subscription: &Subscription, row: Row, settlement: Arc<Settlement>) -> Undecoded {
+    if row.apart.is_some() && row.content.payload.is_empty() {
+        return Err("its payload is missing from mq_payload: restore that table".into());
+    }
     Ok(Message {
         headers: headers(&row)?,
         id: row.id.id,

@@ -40,13 +40,15 @@ pub(super) struct Parcels {
     left_out: BTreeSet<Priority>,
     delayed: bool,
     ordered: bool,
+    /// Just before the insert, from which their place in the lane follows.
+    sent: Instant,
 }
 
 impl Parcels {
     pub(super) fn pack(
         channel: Arc<Channel>,
         messages: impl Iterator<Item = (u64, Draft)>,
-        nonce: Option<u64>,
+        (nonce, sent): (Option<u64>, Instant),
         budget: &Arc<Budget>,
     ) -> Self {
         let mut parcels = Self {
@@ -55,6 +57,7 @@ impl Parcels {
             left_out: BTreeSet::new(),
             delayed: false,
             ordered: false,
+            sent,
         };
         for (id, Draft { content, due, priority, expiry }) in messages {
             if content.ordering_key.is_some() {
@@ -80,7 +83,7 @@ impl Parcels {
     pub(super) fn deliver_all(mut all: Vec<Self>) {
         for parcels in &mut all {
             if parcels.left_out.remove(&Priority::High) {
-                parcels.channel.new[Priority::High].nudge();
+                parcels.channel.new[Priority::High].nudge_for(parcels.sent.elapsed());
             }
         }
         let low = all.iter_mut().filter_map(|parcels| {
@@ -103,7 +106,7 @@ impl Parcels {
             channel.arrived.notify_one();
         }
         if left_out {
-            channel.new[Priority::Normal].nudge();
+            channel.new[Priority::Normal].nudge_for(self.sent.elapsed());
         }
         if self.delayed {
             channel.new.hurry();
@@ -150,9 +153,13 @@ impl Channel {
         }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.offers.lock().is_empty()
+    }
+
     /// Waits until there is an offer.
     pub(crate) async fn filled(&self) {
-        while self.offers.lock().is_empty() {
+        while self.is_empty() {
             self.arrived.notified().await;
         }
     }

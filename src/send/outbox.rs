@@ -72,6 +72,7 @@ impl Outbox {
         };
         let nonce = (hands_off && drafts.len() < BRIEF_CLAIM_ROWS)
             .then(|| uuid::Uuid::new_v4().as_u64_pair().1);
+        let began = std::time::Instant::now();
         let (stored, tx) = match target {
             Target::Ours(tx) => {
                 let (store, conn) = tx.start_write()?;
@@ -91,7 +92,7 @@ impl Outbox {
             let new = new.map(|((id, _), draft)| (*id, draft));
             match tx {
                 Some(tx) => {
-                    let parcels = Parcels::pack(channel, new, nonce, &tx.outbox.budget);
+                    let parcels = Parcels::pack(channel, new, (nonce, began), &tx.outbox.budget);
                     tx.parcels.push(parcels);
                 }
                 None => channel.expect_commit(new.map(|(_, draft)| draft)),

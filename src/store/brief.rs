@@ -25,6 +25,8 @@ pub(super) const UNTOUCHED: &str = "(status = 0 AND owner = 0 AND token = 0)";
 pub(crate) const LEAST_ROWS: usize = 20;
 const LEAST_BYTES: usize = 32 << 10;
 const LINGERING: &str = "claimed_at < UTC_TIMESTAMP(6) - INTERVAL 500000 MICROSECOND";
+/// A stretch also hides what has come into it since, so a slow handler must not keep it avoided.
+pub(super) const YOUNG: &str = "claimed_at > UTC_TIMESTAMP(6) - INTERVAL 200000 MICROSECOND";
 /// The server tests each row against every stretch that a pass avoids.
 const MOST_AVOIDED: usize = 64;
 
@@ -137,15 +139,17 @@ impl Stretches {
     }
 
     /// Conditions that let a pass from `from` jump over them. What it misses, the scan finds later.
-    pub(super) fn avoided(&self, from: Position) -> String {
+    /// Also returns where the first of them begins.
+    pub(super) fn avoided(&self, from: Position) -> (String, Option<Micros>) {
         let ahead = self.0.iter().filter(|stretch| stretch.last >= from).take(MOST_AVOIDED);
+        let first = ahead.clone().map(|stretch| stretch.first.at).min();
         let outside = ahead.map(|Stretch { first, last, .. }| {
             let ((a, a_id), (z, z_id)) = ((first.at.0, first.id), (last.at.0, last.id));
             format!(
                 " AND (lane_at < {a} OR (lane_at = {a} AND id < {a_id}) OR lane_at > {z} OR (lane_at = {z} AND id > {z_id}))"
             )
         });
-        outside.collect()
+        (outside.collect(), first)
     }
 
     /// A statement that claims these locked rows, which are in the lane's order, if `guard` holds.
@@ -154,11 +158,8 @@ impl Stretches {
         let is_used =
             |slot: &u32| self.0.iter().any(|each| (each.owner, each.slot) == (holder.owner, *slot));
         let slot = (0..).find(|slot| !is_used(slot)).unwrap_or_default();
-        // The next message of a key would often land within the stretch, and be jumped over.
-        let ordered = rows.iter().any(|row| row.content.ordering_key.is_some());
         let position = |row: Option<&Row>| {
-            row.filter(|_| !ordered)
-                .map_or("0, 0".into(), |row| format!("{}, {}", row.execute_at.0, row.id.id))
+            row.map_or("0, 0".into(), |row| format!("{}, {}", row.execute_at.0, row.id.id))
         };
         let mut ids: Vec<RowId> = rows.iter().map(|row| row.id).collect();
         ids.sort_unstable();

@@ -85,7 +85,7 @@ pub(crate) struct Row {
     pub(crate) terms: Terms,
     pub(crate) content: Content,
     /// The size of its payload, if that is stored apart.
-    pub(super) apart: Option<u32>,
+    pub(crate) apart: Option<u32>,
     /// Fit for a brief claim. After a claim, it says that the claim is one.
     pub(crate) untouched: bool,
     /// The newest failure. Read only for dead letters.

@@ -2,7 +2,7 @@
 
 use sqlx::{MySqlConnection, Row as _};
 
-use super::brief::{Stretches, claimed_among};
+use super::brief::{Stretches, YOUNG, claimed_among};
 use super::expiry::close_expired;
 use super::lane::{LINGERING, STOP_AT_END};
 use super::rows::{Listed, details, ids, lock, update};
@@ -42,6 +42,8 @@ pub(crate) struct Progress {
     pub(crate) more: Option<Position>,
     /// The lane has brief claims.
     pub(crate) crowded: bool,
+    /// Where the first stretch that it jumped over begins.
+    pub(crate) avoided: Option<Micros>,
 }
 
 /// Locks the due rows that nobody else has locked, in a new transaction unless one has `begun`.
@@ -52,12 +54,16 @@ pub(super) async fn take(
     begun: bool,
 ) -> sqlx::Result<(Vec<Listed>, Progress, Stretches)> {
     let claims = Stretches::select(lane);
-    let avoided = match window.crowded {
-        true => Stretches::read(&fetch(conn, claims.clone()).await?)?.avoided(window.from),
-        false => String::new(),
+    let (outside, avoided) = match window.crowded {
+        true => {
+            // Nor may a claim fill the window with rows that are not to be had.
+            let sql = format!("{claims} AND ({YOUNG} OR unwritten >= {})", window.rows);
+            Stretches::read(&fetch(conn, sql).await?)?.avoided(window.from)
+        }
+        false => (String::new(), None),
     };
     let sql = format!(
-        "{begin} SELECT {STOP_AT_END} id, copy, {columns} {entries}{avoided}
+        "{begin} SELECT {STOP_AT_END} id, copy, {columns} {entries}{outside}
         AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING})
         ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED; {claims}; SELECT {NOW_MICROS}",
         begin = if begun { "" } else { "BEGIN;" },
@@ -94,6 +100,7 @@ pub(super) async fn take(
         bytes: listed.iter().map(|listed| listed.size).sum(),
         more,
         crowded: !claims.is_empty(),
+        avoided,
     };
     Ok((listed, progress, claims))
 }

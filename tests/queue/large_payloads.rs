@@ -89,3 +89,17 @@ async fn edits_by_hand_win_over_what_is_stored_apart() {
     let seen = receive(queue.subscribe(&FILES)).await;
     assert!(seen.take(2).await == [file(9000).0, b"mended".to_vec()]);
 }
+
+#[tokio::test]
+async fn a_payload_that_is_missing_is_a_failure_and_not_an_empty_one() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    let mut tx = queue.begin().await.unwrap();
+    let sent = queue.send(&mut tx, &FILES, &file(9000)).await.unwrap();
+    tx.commit().await.unwrap();
+    db.run("DELETE FROM mq_payload").await;
+    let seen = receive(queue.subscribe(&FILES).max_retries(0)).await;
+    db.wait_status(DEAD, 1).await;
+    assert!(db.failures(sent.id).await[0].contains("missing from mq_payload"));
+    assert_eq!(seen.len(), 0);
+}
