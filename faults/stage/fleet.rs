@@ -35,6 +35,8 @@ pub(crate) struct Instance {
     clock: PathBuf,
     recorder: Recorder,
     child: Option<Child>,
+    /// It has been told to drain, which holds for a later process too.
+    draining: bool,
 }
 
 impl Slot {
@@ -49,7 +51,7 @@ impl Slot {
         let port = proxy::serve(database.port.subscribe(), Arc::clone(&weather)).await?;
         let urls =
             [("DATABASE_URL", database.application_url(port)), ("AMQP_URL", amqp_url.into())];
-        let mut instance = Instance { role, urls, clock, recorder, child: None };
+        let mut instance = Instance { role, urls, clock, recorder, child: None, draining: false };
         instance.skew(0)?;
         instance.start().await?;
         Ok(Self { weather, instance: Mutex::new(instance) })
@@ -87,10 +89,11 @@ impl Instance {
         let mut lines = BufReader::new(child.stdout.take().context("no output")?).lines();
         let ready = timeout(PATIENCE, lines.next_line()).await;
         ensure!(matches!(ready, Ok(Ok(Some(_)))), "process {} did not start", self.role.process);
-        Ok(())
+        if self.draining { self.order(Order::Drain).await } else { Ok(()) }
     }
 
     pub(crate) async fn order(&mut self, order: Order) -> anyhow::Result<()> {
+        self.draining |= matches!(order, Order::Drain);
         let line = serde_json::to_string(&order)? + "\n";
         let input = self.child.as_mut().and_then(|child| child.stdin.as_mut());
         // A process that has died is reported when it is stopped.
