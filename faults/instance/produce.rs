@@ -72,6 +72,8 @@ impl<'a> Request<'a> {
     fn new(app: &'a App) -> Self {
         let mut rng = app.rng.lock().fork();
         let (kind, most) = MIX[rng.usize(..MIX.len())];
+        // Or a task would rest for so long after a batch that it seemed not to recover.
+        let most = most.min((app.role.rate / TASKS as f64 * 2.0) as usize).max(1);
         let letters = (0..rng.usize(1..=most)).map(|_| Letter {
             uid: app.number(),
             key: match kind {
