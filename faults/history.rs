@@ -109,6 +109,10 @@ pub(crate) enum Event {
     HeldKeys {
         keys: u64,
     },
+    /// A transaction that was open throughout the end of the drain.
+    LeftOpen {
+        description: String,
+    },
     /// The last line of a whole history.
     Over {
         soak: bool,
@@ -158,6 +162,8 @@ pub(crate) enum Fault {
     Partition,
     LoseCommitReplies,
     ReadOnly,
+    /// Long enough that callers give up on their futures, and then get the answers after all.
+    FreezeServer,
     KillServer,
     KillBroker,
     KillWriter,

@@ -66,7 +66,11 @@ async fn strike(stage: &Stage, fault: Fault, mut rng: fastrand::Rng) -> anyhow::
     let long = stage.stuck_timeout.mul_f64(0.5 + rng.f64() * 1.5);
     let database = &stage.database;
     match fault {
-        Fault::ReadOnly | Fault::KillServer | Fault::KillWriter | Fault::SwitchWriter => {
+        Fault::ReadOnly
+        | Fault::FreezeServer
+        | Fault::KillServer
+        | Fault::KillWriter
+        | Fault::SwitchWriter => {
             let (_turn, since) = (database.turn.lock().await, announce(fault, None));
             match fault {
                 Fault::ReadOnly => {
@@ -74,6 +78,7 @@ async fn strike(stage: &Stage, fault: Fault, mut rng: fastrand::Rng) -> anyhow::
                     sleep(short).await;
                     database.writer().run("SET GLOBAL read_only = OFF").await?;
                 }
+                Fault::FreezeServer => database.freeze(short + Duration::from_secs(3)).await,
                 Fault::KillServer => database.crash(short / 2).await?,
                 _ => database.move_writer(fault == Fault::KillWriter, &stage.recorder).await?,
             }

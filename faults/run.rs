@@ -51,6 +51,11 @@ async fn conduct(options: &Options, history: &std::path::Path) -> anyhow::Result
     order_drain(&stage).await?;
     let mut conn = stage.database.connect().await?;
     drain(&stage, &mut conn).await?;
+    let open = "SELECT CONCAT('a transaction has been open since ', trx_started, ', with ', trx_rows_locked, ' rows locked')
+        FROM information_schema.innodb_trx WHERE trx_started < NOW() - INTERVAL 10 SECOND AND trx_rows_locked > 0";
+    for description in stage.database.writer().run(open).await? {
+        stage.recorder.record(Event::LeftOpen { description });
+    }
     try_join_all(stage.slots.iter().map(async |slot| slot.take().await.end(None).await)).await?;
     record_tables(&mut conn, &stage.recorder).await?;
     stage.recorder.record(Event::Over { soak: options.soak });

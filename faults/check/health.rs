@@ -21,6 +21,9 @@ pub(super) fn ending(facts: &Facts<'_>, verdict: &mut Verdict) {
             Event::HeldKeys { keys: keys @ 1.. } => {
                 verdict.fail(Violation::Undrained, format!("{keys} keys are held"))
             }
+            Event::LeftOpen { description } => {
+                verdict.fail(Violation::Undrained, description.clone())
+            }
             Event::Died { process, how } => {
                 verdict.fail(Violation::InstanceDied, format!("process {process}: {how}"))
             }

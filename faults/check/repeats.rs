@@ -12,8 +12,15 @@ const LOSES_CLAIMS: &[Fault] =
     &[KillInstance, AbortHandler, FreezeInstance, SwallowConnections, Partition];
 const STALLS: &[Fault] = &[FreezeInstance, SwallowConnections, Partition];
 /// These only hold a settle up, which matters if its process then ends.
-const HOLDS_UP: &[Fault] =
-    &[DelayConnections, LoseCommitReplies, ReadOnly, KillServer, KillWriter, SwitchWriter];
+const HOLDS_UP: &[Fault] = &[
+    DelayConnections,
+    LoseCommitReplies,
+    ReadOnly,
+    FreezeServer,
+    KillServer,
+    KillWriter,
+    SwitchWriter,
+];
 
 pub(super) fn duplicates(facts: &Facts<'_>, verdict: &mut Verdict) {
     let mut explained = 0;

@@ -246,6 +246,7 @@ fn a_producer_sees_a_lock_error_only_in_a_race_for_a_key() {
 #[test]
 fn a_run_must_drain_and_end() {
     Story::new().left(900, 1).shows(&[Undrained]);
+    Story::new().at(999, Event::LeftOpen { description: "a sender".into() }).shows(&[Undrained]);
     Story::new().at(999, Event::HeldKeys { keys: 1 }).shows(&[Undrained]);
     Story::new().at(5, Event::Died { process: 1, how: "a panic".into() }).shows(&[InstanceDied]);
     Story(Story::new().0[1..].to_vec()).shows(&[Vacuous]);

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::process::Signal;
 use sqlx::mysql::MySqlConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor, MySqlConnection, MySqlPool, Row};
 use tokio::sync::{Mutex, watch};
@@ -95,6 +96,13 @@ impl Database {
         let files = std::fs::read_dir(directory).into_iter().flatten().flatten();
         let ours = files.filter(|file| file.file_name().as_encoded_bytes().starts_with(b"mq_"));
         ours.filter_map(|file| Some(file.metadata().ok()?.len() >> 10)).sum()
+    }
+
+    pub(crate) async fn freeze(&self, time: Duration) {
+        let service = self.writer().service.lock().await;
+        service.signal(Signal::STOP);
+        tokio::time::sleep(time).await;
+        service.signal(Signal::CONT);
     }
 
     pub(crate) async fn crash(&self, down_for: Duration) -> anyhow::Result<()> {

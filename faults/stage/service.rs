@@ -42,7 +42,7 @@ impl Service {
 
     /// kill -9. Returns once nothing of it is left to hold its port or its files.
     pub(crate) async fn kill(&mut self) -> anyhow::Result<()> {
-        self.signal();
+        self.signal(Signal::KILL);
         if let Some(mut child) = self.child.take() {
             child.wait().await?;
         }
@@ -64,16 +64,16 @@ impl Service {
         Ok(String::from_utf8(list.output().await?.stdout)?.trim() == "0")
     }
 
-    fn signal(&self) {
+    pub(super) fn signal(&self, signal: Signal) {
         let id = self.child.as_ref().and_then(Child::id);
         if let Some(group) = id.and_then(|id| Pid::from_raw(id.cast_signed())) {
-            let _ = kill_process_group(group, Signal::KILL);
+            let _ = kill_process_group(group, signal);
         }
     }
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
-        self.signal();
+        self.signal(Signal::KILL);
     }
 }
