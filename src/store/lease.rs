@@ -196,8 +196,11 @@ async fn discard(mut tx: Inner, pool: MySqlPool) {
     while !pool.is_closed() {
         let spare = within(ROLLBACK_DEADLINE * 5, async {
             let mut spare = connect(&pool).await?;
-            execute(&mut spare, "ROLLBACK RELEASE").await?;
-            Ok(spare)
+            match execute(&mut spare, "ROLLBACK RELEASE").await {
+                // Galera hangs up before it answers.
+                Err(error) if !fault::is_disconnect(&error) => Err(error),
+                _ => Ok(spare),
+            }
         });
         match spare.await {
             Ok(spare) => return *tx = spare,

@@ -161,3 +161,17 @@ async fn a_dropped_subscribe_or_shutdown_leaves_no_half() {
     assert!(cut_short(0, queue.shutdown()).await.is_none());
     wait_for(0, async || db.number("SELECT COUNT(*) FROM mq_instance").await).await;
 }
+
+#[tokio::test]
+async fn a_transaction_dropped_in_a_long_query_ends_though_the_server_hangs_up_without_a_word() {
+    let db = Db::new().await;
+    let proxy = proxy::Proxy::to(&db).await;
+    proxy.rule(|sql| (sql == "ROLLBACK RELEASE").then_some(proxy::Fault::LoseReply));
+    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    let mut tx = queue.begin().await.unwrap();
+    write_effect(&mut tx, 1).await.unwrap();
+    tokio::time::timeout(ms(200), tx.execute("DO SLEEP(3)")).await.unwrap_err();
+    drop(tx);
+    let is_free = async || db.pool.execute("SELECT 1 FROM effects FOR UPDATE NOWAIT").await.is_ok();
+    wait_for(true, is_free).await;
+}
