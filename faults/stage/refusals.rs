@@ -77,9 +77,10 @@ async fn subscribe(queue: &Queue) -> Result<(), Error> {
 
 fn refused(result: Result<Queue, Error>, cause: &str) -> anyhow::Result<()> {
     match result {
-        Err(Error::Unsupported(text)) if text.contains(cause) => Ok(eprintln!("Refused: {text}")),
+        Err(Error::Unsupported(text)) if text.contains(cause) => eprintln!("Refused: {text}"),
         other => bail!("expected a refusal for {cause:?}, and got {other:?}"),
     }
+    Ok(())
 }
 
 async fn round_robin(ports: [u16; 2]) -> std::io::Result<u16> {
