@@ -153,9 +153,9 @@ async fn every_ending_works_within_a_brief_claim() {
     db.wait_count("status = 3 AND group_id > 0", 1).await;
     seen.reach(ALL as usize - 1).await;
     assert_eq!((db.effects().await, db.count("retry_count > 0").await), (vec![SLOW + 2], 1));
-    let claims =
+    let mut claims =
         proxy.take_statements().into_iter().filter(|sql| sql.starts_with("INSERT INTO mq_claim"));
-    assert!(claims.last().unwrap().contains(&format!(",{BATCH}]]")));
+    assert!(claims.next_back().unwrap().contains(&format!(",{BATCH}]]")));
 }
 
 #[tokio::test]
