@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use lapin::uri::AMQPUri;
 use lapin::{Connection, ConnectionProperties};
+use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::Topology;
@@ -19,6 +20,8 @@ const HEARTBEAT_SECONDS: u16 = 15;
 pub(super) struct Broker {
     uri: AMQPUri,
     pub(super) topology: Topology,
+    /// The broker tells the second to declare a quorum queue that it is there while it is starting.
+    declaring: Mutex<()>,
 }
 
 impl Broker {
@@ -31,7 +34,7 @@ impl Broker {
             )
         })?;
         uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        Ok(Self { uri, topology })
+        Ok(Self { uri, topology, declaring: Mutex::default() })
     }
 
     /// Connects and declares the topology. `name` is what the broker's tools show.
@@ -39,7 +42,11 @@ impl Broker {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
         let connect = dial(self.uri.clone(), properties);
         let connection = ask("cannot connect to the broker", connect).await?;
-        let declare = async { self.topology.declare(&connection.create_channel().await?).await };
+        let declare = async {
+            let channel = connection.create_channel().await?;
+            let _turn = self.declaring.lock().await;
+            self.topology.declare(&channel).await
+        };
         ask("cannot declare the topology", declare).await?;
         Ok(connection)
     }

@@ -9,7 +9,7 @@ use lapin::options::BasicPublishOptions;
 use lapin::protocol::{AMQPErrorKind, AMQPSoftError, basic};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, Confirmation, ErrorKind};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::broker::PATIENCE;
 use super::publisher::Session;
@@ -20,6 +20,9 @@ const FRAME_OVERHEAD: usize = 20;
 const MOST_BESIDES_HEADERS: usize = 10 * 256 + 16;
 /// Leaves room within the handler's timeout, which would use up a retry.
 const LONGEST_SEARCH: Duration = Duration::from_secs(60);
+/// A quorum queue nacks while it starts or elects a leader, which takes less than this.
+const SECOND_TRY_AFTER: Duration = Duration::from_secs(1);
+const NACKED: &str = "the broker refused it with a nack: a queue is full or has failed";
 
 #[derive(Debug)]
 pub(super) struct Publication {
@@ -60,6 +63,19 @@ fn fit(properties: &BasicProperties, frame: usize) -> bool {
 }
 
 pub(super) async fn publish(session: &Session, all: &[&Publication]) -> Vec<Fate> {
+    let mut fates = publish_once(session, all).await;
+    let is_nack = |fate: &Fate| matches!(fate, Fate::Refused(reason) if reason == NACKED);
+    let (places, nacked): (Vec<&mut Fate>, Vec<&Publication>) =
+        fates.iter_mut().zip(all).filter(|(fate, _)| is_nack(fate)).unzip();
+    if !nacked.is_empty() {
+        sleep(SECOND_TRY_AFTER).await;
+        let again = publish_once(session, &nacked).await;
+        places.into_iter().zip(again).for_each(|(place, fate)| *place = fate);
+    }
+    fates
+}
+
+async fn publish_once(session: &Session, all: &[&Publication]) -> Vec<Fate> {
     let frame = session.connection.configuration().frame_max() as usize;
     let (places, batch): (Vec<usize>, Vec<&Publication>) =
         all.iter().copied().enumerate().filter(|(_, each)| fit(&each.properties, frame)).unzip();
@@ -218,9 +234,7 @@ fn judge<'a>(
     let fate = |(name, answer): (Name<'a>, &Answer)| match (returns.get(&name), answer) {
         (Some(reason), _) => Fate::Refused(reason.clone()),
         (None, Answer::None(reason)) => Fate::Unknown(reason.clone()),
-        (None, Answer::Confirm { acknowledged: false, .. }) => {
-            Fate::Refused("the broker refused it with a nack: a queue is full or has failed".into())
-        }
+        (None, Answer::Confirm { acknowledged: false, .. }) => Fate::Refused(NACKED.into()),
         // Its own return may have been waiting for a confirm that never came.
         (None, Answer::Confirm { with_return: true, .. }) if !complete => {
             Fate::Unknown("the channel ended before every return was known".into())

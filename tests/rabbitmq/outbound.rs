@@ -157,6 +157,28 @@ async fn a_full_queue_refuses_with_a_nack() {
 }
 
 #[tokio::test]
+async fn a_nacked_message_is_published_once_more_before_it_fails() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    let queue = db.queue().await;
+    let witness = BrokerQueue::classic(rabbit.name("other")).bind(rabbit.name("x"), "");
+    let topology = Topology::new().exchange(Exchange::fanout(rabbit.name("x"))).queue(witness);
+    let bridge = Bridge::to(&queue, &rabbit.url).topology(topology).await.unwrap();
+    let forward = bridge.forward(&JOBS, rabbit.name("x"));
+    forward.subscription(|options| options.max_retries(0)).await.unwrap();
+    connected(&bridge).await;
+    let mut arguments = table([("x-overflow", "reject-publish"), ("x-queue-type", "classic")]);
+    arguments.insert("x-max-length".into(), AMQPValue::LongInt(0));
+    rabbit.declare("q", arguments).await;
+    let (channel, (key, options, arguments)) = (rabbit.channel().await, Default::default());
+    let (name, exchange) = (rabbit.name("q").into(), rabbit.name("x").into());
+    channel.queue_bind(name, exchange, key, options, arguments).await.unwrap();
+
+    send(&queue, 7).await;
+    db.wait_count("status = 3 AND failures LIKE '%nack%'", 1).await;
+    rabbit.wait_ready("other", 2).await;
+}
+
+#[tokio::test]
 async fn each_key_reaches_the_broker_in_order() {
     let (db, rabbit) = (Db::new().await, Rabbit::new());
     let queue = db.queue().await;

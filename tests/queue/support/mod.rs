@@ -193,8 +193,16 @@ impl Drop for Db {
     fn drop(&mut self) {
         // The test's runtime cannot run now, and its open transactions would block the drop.
         let (name, server) = (self.name.clone(), self.server.clone());
+        let failed = std::thread::panicking();
         let cleanup = async move {
             let mut conn = server.connect().await?;
+            let unfinished = format!(
+                "SELECT CAST(CONCAT_WS(' ', id, topic, 'status', status, failures) AS CHAR)
+                FROM {name}.mq_message WHERE status <> 2 AND {failed} LIMIT 10"
+            );
+            for row in conn.fetch_all(AssertSqlSafe(unfinished)).await.unwrap_or_default() {
+                eprintln!("not done: {}", row.get_unchecked::<String, _>(0));
+            }
             let sessions =
                 format!("SELECT id FROM information_schema.processlist WHERE db = '{name}'");
             for _ in 0..20 {
