@@ -224,10 +224,7 @@ impl Subscription {
             group: self.group,
             owner: self.instance.id,
             token: ticket.token,
-            // A global concurrency counts the lane that slow claims go to.
-            slow: plan.batch_wait > PATIENCE
-                || plan.limits.concurrency.is_some()
-                || waiting.is_slow(),
+            slow: plan.batch_wait > PATIENCE || waiting.is_slow(),
             transactional: self.spares.were_asked_for(),
             limits: plan.limits,
             idle: waiting.room(&plan).0,

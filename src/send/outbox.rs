@@ -75,8 +75,9 @@ impl Outbox {
         let began = std::time::Instant::now();
         let (stored, tx) = match target {
             Target::Ours(tx) => {
+                let guard = Guard::Caller { alive: tx.is_alive() };
                 let (store, conn) = tx.start_write()?;
-                let stored = store.insert(conn, Guard::Caller, topic, &drafts, nonce).await;
+                let stored = store.insert(conn, guard, topic, &drafts, nonce).await;
                 (tx.finish_write(stored)?, Some(tx))
             }
             Target::Plain(conn) => {

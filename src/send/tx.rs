@@ -128,8 +128,9 @@ impl Tx {
         if self.state == State::Lost {
             return Err(Error::TransactionLost(None));
         }
+        let alive = self.is_alive();
         to_the_end(async move {
-            self.outbox.store.commit(self.lease, self.state == State::Alive).await?;
+            self.outbox.store.commit(self.lease, alive).await?;
             if let Some(settlement) = self.settlement {
                 settlement.record(Ending::Committed);
             }
@@ -155,6 +156,10 @@ impl Tx {
             return Ok(());
         }
         to_the_end(self.lease.rollback()).await
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        self.state == State::Alive
     }
 
     /// Counts the transaction as lost until `finish_write`, so half of a write can never commit.

@@ -61,7 +61,8 @@ impl Claimant {
         let fence = format!("owner = {owner}, token = {token}");
         match kind {
             Kind::Callback => format!("{fence}, stage = {}", Kind::Running),
-            _ if self.slow => self.holder().assignments(),
+            // A global concurrency counts the lane that these go to.
+            _ if self.slow || self.limits.concurrency.is_some() => self.holder().assignments(),
             _ => format!("{fence}, status = 1, group_id = {group}, updated_at = {NOW}"),
         }
     }

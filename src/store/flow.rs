@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use sqlx::MySqlConnection;
 
-use super::sql::{NOW_MICROS, execute, fetch, fetch_and_last, get};
+use super::sql::{NOW_MICROS, execute, fetch, fetch_and_last, get, literal};
 use super::{GroupId, Kind, Lane, Position, Store};
 use crate::time::Micros;
 
@@ -134,7 +134,7 @@ pub(super) async fn begin_with_permits(
     Ok(Ok(permits))
 }
 
-/// Limited claims go straight to this lane, and stay until they are settled or reset.
+/// A limited claim is a brief one or goes straight to the running lane. One snapshot counts both.
 async fn count_running(
     conn: &mut MySqlConnection,
     lane: &Lane,
@@ -142,8 +142,13 @@ async fn count_running(
     most: u64,
 ) -> sqlx::Result<u64> {
     let entries = Lane::new(&lane.topic, group, Kind::Running).entries(Position::HEAD);
-    let sql =
-        format!("SELECT COUNT(*) FROM (SELECT 1 {entries} AND status = 1 LIMIT {most}) running");
+    let sql = format!(
+        "SELECT CAST((SELECT COUNT(*) FROM (SELECT 1 {entries} AND status = 1 LIMIT {most}) running)
+            + (SELECT COALESCE(SUM(unwritten), 0) FROM mq_claim WHERE topic = {topic} AND group_id = {group})
+            AS UNSIGNED)",
+        topic = literal(&*lane.topic),
+        group = group.0,
+    );
     Ok(fetch_and_last(conn, sql).await?.1)
 }
 

@@ -7,13 +7,13 @@ use std::collections::HashMap;
 
 use sqlx::MySqlConnection;
 
-use super::lane::{ONE_ROW, STOP_AT_END};
+use super::lane::ONE_ROW;
 use super::order::{self, KEYS_PER_STATEMENT, Key, begin_and_lock};
 use super::rows::{self, matching};
 use super::sql::{execute, fetch, get, literal, micros, text};
-use super::{Kind, Lane, Position, Routed, RowId, Store, Window};
+use super::take::take_finished;
+use super::{Kind, Lane, Progress, Routed, RowId, Store, Window};
 use crate::Priority;
-use crate::limits::fitting;
 use crate::time::Micros;
 
 const ORPHANED: &str = "NOT EXISTS (SELECT 1 FROM mq_message m FORCE INDEX (PRIMARY)
@@ -56,21 +56,8 @@ async fn hand_over(
     if routed.busy {
         return Ok(routed);
     }
-    let sql = format!(
-        "SELECT {STOP_AT_END} id, copy, size, lane_at {entries}
-        ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED",
-        entries = lane.entries(window.from),
-        limit = window.rows,
-    );
-    let mut found = Vec::new();
-    for row in fetch(conn, sql).await? {
-        found.push((RowId::read(&row)?, get::<u32>(&row, 2)? as usize, Micros(get(&row, 3)?)));
-    }
-    let fit = fitting(found.iter().map(|(_, size, _)| *size), window.bytes);
-    let full = fit < found.len() || fit == window.rows;
-    found.truncate(fit);
-
-    let mut passings = promote_after(conn, found.iter().map(|(id, ..)| *id).collect()).await?;
+    let (found, progress) = take_finished(conn, lane, window, "status", "TRUE").await?;
+    let mut passings = promote_after(conn, rows::ids(&found)?).await?;
     free_unwanted(conn, &passings).await?;
     passings.retain(|passing| passing.next != Successor::Locked);
     for passing in &passings {
@@ -78,11 +65,7 @@ async fn hand_over(
             routed.note_ready(passing.key.group, Priority::Normal, due);
         }
     }
-    routed.progress.rows = passings.len();
-    routed.progress.bytes = found.iter().map(|(_, size, _)| size).sum();
-    let last = found.last().filter(|_| full);
-    routed.progress.more =
-        last.map(|(id, _, at)| Position { at: *at, id: id.id.saturating_add(1) });
+    routed.progress = Progress { now: routed.progress.now, rows: passings.len(), ..progress };
 
     let finished: Vec<RowId> = passings.iter().map(|passing| passing.holder).collect();
     rows::update(conn, "holds_key = 0", finished).await?;

@@ -66,7 +66,10 @@ impl Due {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Guard {
     /// Our own transaction, which refuses to commit after a send that did not finish.
-    Caller,
+    Caller {
+        /// Nothing has run on it since it was last seen alive.
+        alive: bool,
+    },
     Savepoint,
 }
 
@@ -90,14 +93,18 @@ impl Store {
         drafts: &[Draft],
         nonce: Option<u64>,
     ) -> Result<Vec<Stored>, Error> {
-        let id_step = probe(conn, drafts.len()).await?;
+        let id_step = match (guard, drafts) {
+            (Guard::Caller { alive: true }, [_]) => 1,
+            _ => probe(conn, drafts.len()).await?,
+        };
+        let ours = guard != Guard::Savepoint;
         // A transaction that was begun by hand cannot undo half of a send.
-        let spills = conn.is_in_transaction() || guard == Guard::Caller;
+        let spills = ours || conn.is_in_transaction();
         let send = Insert { store: self, topic, nonce, id_step, spills };
         let keyed = drafts.iter().any(|draft| draft.content.dedup_key.is_some());
         let one_statement =
             drafts.len() <= 1 && !keyed && drafts.iter().all(|draft| send.apart(draft).is_none());
-        if guard == Guard::Caller || one_statement {
+        if ours || one_statement {
             return send.all(conn, drafts).await.map_err(classify);
         }
         if !conn.is_in_transaction() {
@@ -202,11 +209,7 @@ impl Insert<'_> {
     /// Returns the first id.
     async fn messages(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> sqlx::Result<u64> {
         // Only the columns that some message of the statement uses, since each costs the server time.
-        let labelled = drafts.iter().any(|Draft { content, .. }| {
-            content.dedup_key.is_some()
-                || content.ordering_key.is_some()
-                || content.headers.is_some()
-        });
+        let labelled = drafts.iter().any(|draft| draft.content.is_labelled());
         let timed = drafts.iter().any(|draft| {
             draft.due != Due::Now || draft.priority != Priority::Normal || draft.expiry.is_some()
         });

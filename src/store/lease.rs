@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use sqlx::mysql::MySqlTransactionManager as Manager;
 use sqlx::pool::PoolConnection;
 use sqlx::{MySql, MySqlPool, SqlSafeStr, Transaction};
+use sqlx_core::transaction::TransactionManager;
 
 use super::connections::connect;
 use super::fault::{self, within};
@@ -86,41 +88,47 @@ impl Store {
     pub(crate) async fn commit(&self, mut lease: Lease, alive: bool) -> Result<(), Error> {
         let spares = lease.settles.as_ref().map(|settles| settles.spares.clone());
         let spares = spares.filter(|spares| spares.wants(&lease) && !self.pressure.is_high());
-        // One packet, so that a host that vanishes cannot leave the message's row locked. The server
-        // stops at the first error, so a failed check means no commit.
         let sql = match &lease.settles {
-            Some(Settles { fence: Fence { row, token }, .. }) => format!(
-                "{prefix}UPDATE {BY_ID} SET {MARK_DONE}
-                WHERE id = {id} AND copy = {copy} AND token = {token} AND status = 1;
-                {FAIL_UNLESS_ONE_ROW}; RELEASE SAVEPOINT mq_handler; COMMIT {then}",
-                prefix = self.server.past_snapshot(),
-                id = row.id,
-                copy = row.copy,
-                then = if spares.is_some() {
-                    "AND CHAIN; SAVEPOINT mq_handler"
-                } else {
-                    "; SET autocommit = 1"
-                },
-            ),
-            None if alive => "COMMIT".to_owned(),
-            None => format!("{PROBE}; COMMIT"),
+            Some(settles) => Some(self.settling_commit(settles.fence, spares.is_some())),
+            // Any other depth is a nested transaction that the caller leaked.
+            None if alive && Manager::get_transaction_depth(&lease) == 1 => None,
+            None => Some(format!("{PROBE}; COMMIT")),
         };
-        // Not sqlx's `commit`, which would keep the pool's slot for good if no answer came.
-        within(DEADLINE, execute(&mut lease, sql)).await.map_err(|error| {
-            match fault::number(&error) {
-                Some(WRONG_VALUE) => Error::ClaimLost,
-                Some(fault::NO_SAVEPOINT) => Error::TransactionLost(None),
-                _ if fault::is_conflict(&error) || fault::is_read_only(&error) => {
-                    Error::TransactionLost(Some(error))
-                }
-                _ => Error::CommitUnknown(error),
+        // Not `Transaction::commit`, which would keep the pool's slot for good if no answer came.
+        let commit = async {
+            match sql {
+                Some(sql) => execute(&mut lease, sql).await.map(drop),
+                // sqlx knows of this one, so no idle ROLLBACK follows it.
+                None => Manager::commit(&mut lease).await,
             }
+        };
+        within(DEADLINE, commit).await.map_err(|error| match fault::number(&error) {
+            Some(WRONG_VALUE) => Error::ClaimLost,
+            Some(fault::NO_SAVEPOINT) => Error::TransactionLost(None),
+            _ if fault::is_conflict(&error) || fault::is_read_only(&error) => {
+                Error::TransactionLost(Some(error))
+            }
+            _ => Error::CommitUnknown(error),
         })?;
         match spares {
             Some(spares) => spares.put(lease),
             None => drop(lease.tx.take()),
         }
         Ok(())
+    }
+
+    /// One packet, so that a host that vanishes cannot leave the message's row locked. The server
+    /// stops at the first error, so a failed check means no commit.
+    fn settling_commit(&self, Fence { row, token }: Fence, chain: bool) -> String {
+        format!(
+            "{prefix}UPDATE {BY_ID} SET {MARK_DONE}
+            WHERE id = {id} AND copy = {copy} AND token = {token} AND status = 1;
+            {FAIL_UNLESS_ONE_ROW}; RELEASE SAVEPOINT mq_handler; COMMIT {then}",
+            prefix = self.server.past_snapshot(),
+            id = row.id,
+            copy = row.copy,
+            then = if chain { "AND CHAIN; SAVEPOINT mq_handler" } else { "; SET autocommit = 1" },
+        )
     }
 }
 

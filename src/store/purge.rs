@@ -6,8 +6,8 @@ use std::time::Duration;
 use sqlx::MySqlConnection;
 
 use super::sql::{Hex, execute, fetch, fetch_ids, get, list, literal, text, with_json};
+use super::take::take_finished;
 use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, payloads, pins, scan};
-use crate::limits::fitting;
 use crate::time::Micros;
 
 /// A lane with rows to delete.
@@ -20,8 +20,6 @@ pub(crate) struct Expired {
 
 struct Finished {
     id: RowId,
-    at: Micros,
-    size: usize,
     dedup_key: Option<Vec<u8>>,
     /// Its payload is stored apart.
     apart: bool,
@@ -75,31 +73,14 @@ async fn purge(
     window: Window,
     cutoff: Micros,
 ) -> sqlx::Result<Option<Position>> {
-    let sql = format!(
-        "BEGIN; SELECT id, copy, lane_at, size, dedup_key, apart IS NOT NULL {entries} AND lane_at <= {cutoff}
-        ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED",
-        entries = lane.entries(window.from),
-        cutoff = cutoff.0,
-        limit = window.rows,
-    );
+    execute(conn, "BEGIN").await?;
+    let (columns, expired) = ("dedup_key, apart IS NOT NULL", format!("lane_at <= {}", cutoff.0));
+    let (found, progress) = take_finished(conn, lane, window, columns, &expired).await?;
     let mut rows = Vec::new();
-    for row in fetch(conn, sql).await? {
-        rows.push(Finished {
-            id: RowId::read(&row)?,
-            at: Micros(get(&row, 2)?),
-            size: get::<u32>(&row, 3)? as usize,
-            dedup_key: get(&row, 4)?,
-            apart: get::<u8>(&row, 5)? == 1,
-        });
+    for row in &found {
+        let apart = get::<u8>(row, 3)? == 1;
+        rows.push(Finished { id: RowId::read(row)?, dedup_key: get(row, 2)?, apart });
     }
-    // The binary log repeats every deleted payload.
-    let fit = fitting(rows.iter().map(|row| row.size), window.bytes);
-    let full = fit < rows.len() || fit == window.rows;
-    rows.truncate(fit);
-    let more = rows
-        .last()
-        .filter(|_| full)
-        .map(|last| Position { at: last.at, id: last.id.id.saturating_add(1) });
 
     let mut keys = lock_keys(conn, &lane.topic, &mut rows).await?;
     let mut large: Vec<u64> = rows.iter().filter(|row| row.apart).map(|row| row.id.id).collect();
@@ -123,7 +104,7 @@ async fn purge(
     delete_keys(conn, &lane.topic, keys).await?;
     payloads::delete(conn, &large).await?;
     execute(conn, "COMMIT").await?;
-    Ok(more)
+    Ok(progress.more)
 }
 
 /// Locks the deduplication keys of these messages, and drops from the batch any whose key is

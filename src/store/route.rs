@@ -136,28 +136,31 @@ async fn insert_copies(
     topic: &str,
     copies: &[&Placement<'_>],
 ) -> sqlx::Result<()> {
-    let mut query = QueryBuilder::<MySql>::new(
-        "INSERT INTO mq_message (id, copy, group_id, stage, holds_key, topic, payload, headers,
-            dedup_key, ordering_key, created_at, execute_at, priority, expires_at, apart) ",
-    );
+    // Only the columns that some copy uses, since each costs the server time.
+    let labelled = copies.iter().any(|copy| copy.row.content.is_labelled());
+    let special = copies.iter().any(|Placement { row, .. }| {
+        row.terms.priority != Priority::Normal
+            || row.terms.expires_at.is_some()
+            || row.apart.is_some()
+    });
+    let mut query = QueryBuilder::<MySql>::new(format!(
+        "INSERT INTO mq_message (id, copy, group_id, stage, topic, payload, created_at, execute_at{}{}) ",
+        if labelled { ", holds_key, dedup_key, ordering_key, headers" } else { "" },
+        if special { ", priority, expires_at, apart" } else { "" },
+    ));
     query.push_values(copies, |mut values, copy| {
-        let Row { id, content, .. } = copy.row;
-        values
-            .push_bind(id.id)
-            .push_bind(copy.group.0)
-            .push_bind(copy.group.0)
-            .push_bind(copy.stage as u8)
-            .push_bind(copy.holds_key())
-            .push_bind(topic.as_bytes())
-            .push_bind(&content.payload)
-            .push_bind(&content.headers)
-            .push_bind(&content.dedup_key)
-            .push_bind(&content.ordering_key)
-            .push_bind(datetime(copy.row.created_at))
-            .push_bind(datetime(copy.row.execute_at))
-            .push_bind(copy.row.terms.priority as i8)
-            .push_bind(copy.row.terms.expires_at.map(datetime))
-            .push_bind(copy.row.apart);
+        let Row { id, content, created_at, execute_at, terms, apart, .. } = copy.row;
+        values.push_bind(id.id).push_bind(copy.group.0).push_bind(copy.group.0);
+        values.push_bind(copy.stage as u8).push_bind(topic.as_bytes()).push_bind(&content.payload);
+        values.push_bind(datetime(*created_at)).push_bind(datetime(*execute_at));
+        if labelled {
+            values.push_bind(copy.holds_key()).push_bind(&content.dedup_key);
+            values.push_bind(&content.ordering_key).push_bind(&content.headers);
+        }
+        if special {
+            values.push_bind(terms.priority as i8).push_bind(terms.expires_at.map(datetime));
+            values.push_bind(apart);
+        }
     });
     query.build().execute(conn).await.map(drop)
 }

@@ -41,6 +41,10 @@ pub(crate) struct Content {
 }
 
 impl Content {
+    pub(super) fn is_labelled(&self) -> bool {
+        self.dedup_key.is_some() || self.ordering_key.is_some() || self.headers.is_some()
+    }
+
     /// The bytes that it takes in memory or in a statement, with an allowance for its row.
     pub(crate) fn bytes(&self) -> usize {
         let keys = [&self.dedup_key, &self.ordering_key];

@@ -140,7 +140,7 @@ impl Store {
                     let Some((firing, schedule)) = due.and_then(|(schedule, next)| Some((decide(&schedule, next, now)?, schedule))) else {
                         return execute(conn, "COMMIT").await.map(|_| None);
                     };
-                    self.insert(conn, Guard::Caller, &schedule.topic, &firing.drafts, None).await.map_err(|error| match error {
+                    self.insert(conn, Guard::Caller { alive: true }, &schedule.topic, &firing.drafts, None).await.map_err(|error| match error {
                         crate::Error::Database(error) | crate::Error::TransactionLost(Some(error)) => error,
                         other => sqlx::Error::Protocol(other.to_string()),
                     })?;

@@ -1,13 +1,14 @@
-//! Locking the due rows of a lane, as a claim and a router both do first.
+//! Locking the first rows of a lane, as a claim, a router and the purge all do first.
 
+use sqlx::mysql::MySqlRow;
 use sqlx::{MySqlConnection, Row as _};
 
 use super::brief::{Stretches, YOUNG, claimed_among};
 use super::expiry::close_expired;
 use super::lane::{LINGERING, STOP_AT_END};
-use super::rows::{Listed, details, ids, lock, update};
-use super::sql::{NOW_MICROS, fetch, fetch_and_last};
-use super::{Kind, Lane, Position};
+use super::rows::{self, Listed, details, ids, lock, update};
+use super::sql::{NOW_MICROS, fetch, fetch_and_last, get};
+use super::{Kind, Lane, Position, RowId};
 use crate::limits::fitting;
 use crate::time::Micros;
 
@@ -103,6 +104,43 @@ pub(super) async fn take(
         avoided,
     };
     Ok((listed, progress, claims))
+}
+
+/// Locks the first rows that meet `condition`, and reads `columns` after their `id` and `copy`.
+///
+/// By primary key, because MariaDB also locks the index entry past a range. Its row's settle would
+/// wait for that, and could deadlock with a transaction that goes on to write other tables.
+pub(super) async fn take_finished(
+    conn: &mut MySqlConnection,
+    lane: &Lane,
+    window: Window,
+    columns: &str,
+    condition: &str,
+) -> sqlx::Result<(Vec<MySqlRow>, Progress)> {
+    let sql = format!(
+        "SELECT {STOP_AT_END} id, copy, size, lane_at {entries} AND {condition}
+        ORDER BY lane_at, id LIMIT {limit}",
+        entries = lane.entries(window.from),
+        limit = window.rows,
+    );
+    let mut seen = Vec::new();
+    for row in fetch(conn, sql).await? {
+        seen.push((RowId::read(&row)?, get::<u32>(&row, 2)? as usize, Micros(get(&row, 3)?)));
+    }
+    // The binary log repeats the payload of each row that is written.
+    let fit = fitting(seen.iter().map(|(_, size, _)| *size), window.bytes);
+    let full = fit < seen.len() || fit == window.rows;
+    seen.truncate(fit);
+    let last = seen.last().filter(|_| full);
+    let progress = Progress {
+        rows: fit,
+        bytes: seen.iter().map(|(_, size, _)| size).sum(),
+        more: last.map(|(row, _, at)| Position { at: *at, id: row.id.saturating_add(1) }),
+        ..Progress::default()
+    };
+    let rest = format!("AND lane = {} AND {condition} FOR UPDATE SKIP LOCKED", lane.number());
+    let locked = rows::read(conn, columns, seen.into_iter().map(|(row, ..)| row), &rest).await?;
+    Ok((locked, progress))
 }
 
 async fn move_aside(conn: &mut MySqlConnection, lane: &Lane, from: Position) -> sqlx::Result<()> {

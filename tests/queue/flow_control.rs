@@ -101,6 +101,27 @@ async fn a_global_concurrency_is_reached_and_never_passed() {
     assert_eq!(db.count("status = 1").await, 5);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn brief_claims_count_towards_a_global_concurrency() {
+    let db = Db::new().await;
+    let proxy = Proxy::to(&db).await;
+    db.plant(3000, "topic, payload", "'jobs', n").await;
+    let slots = std::sync::Arc::new(tokio::sync::Semaphore::new(100));
+    for _ in 0..3 {
+        let slots = slots.clone();
+        let handler = |_| async move {
+            let _slot = slots.try_acquire().map_err(Failure::permanent)?;
+            sleep(ms(20)).await;
+            Ok(())
+        };
+        let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+        queue.subscribe(&JOBS).global_concurrency(100).handle(handler).await.unwrap();
+    }
+    db.wait_count("status < 2", 0).await;
+    assert_eq!(db.count("status = 2").await, 3000);
+    assert!(proxy.take_statements().iter().any(|sql| sql.contains("INSERT INTO mq_claim")));
+}
+
 #[tokio::test]
 async fn the_slots_of_a_killed_and_of_a_frozen_process_come_back() {
     let db = Db::new().await;

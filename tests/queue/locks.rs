@@ -52,12 +52,7 @@ async fn nothing_waits_for_an_open_sender_at_either_isolation_level() {
             tx.commit().await.unwrap();
         }
         db.wait_count("TRUE", 0).await;
-        // A wait for an open sender is a 1205. MariaDB also locks the index entry past a range, so
-        // two of the queue's own transactions can deadlock there, which an idle sender cannot.
-        let is_mariadb = db.number("SELECT VERSION() LIKE '%MariaDB%'").await == 1;
-        let mut errors = proxy.errors();
-        errors.retain(|number| !(is_mariadb && *number == 1213));
-        assert_eq!(errors, [0; 0]);
+        assert_eq!(proxy.errors(), [0; 0]);
     }
 }
 
