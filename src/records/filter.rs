@@ -1,19 +1,28 @@
-//! Which messages an admin call is about, and who asks.
+//! Which messages an admin call is about.
 
 use std::fmt;
-use std::str::FromStr;
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Value;
 
 use super::Status;
 use crate::Error;
 use crate::limits::{self, check_bytes, check_name};
+use crate::time::Micros;
 
 /// Selects messages. Every field that is set must match, and an id converts into one.
 ///
 /// A message that has not been given to its groups yet counts as being in each of them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+///
+/// ```
+/// use reliable_mq::admin::{Filter, Status};
+///
+/// let dead = Filter::new().topic("orders").status(Status::Dead);
+/// assert_eq!(dead.to_string(), r#"status="dead" topic="orders""#);
+/// assert_eq!(Filter::from(42).group("points").id, Some(42));
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Filter {
@@ -28,10 +37,10 @@ pub struct Filter {
     /// The ordering key.
     pub ordering_key: Option<String>,
     /// Sent at or after this time.
-    #[serde(with = "humantime_serde")]
+    #[serde(serialize_with = "write_time", deserialize_with = "humantime_serde::deserialize")]
     pub since: Option<SystemTime>,
     /// Sent before this time.
-    #[serde(with = "humantime_serde")]
+    #[serde(serialize_with = "write_time", deserialize_with = "humantime_serde::deserialize")]
     pub until: Option<SystemTime>,
     /// The [`pattern`](super::ErrorGroup::pattern) of the last failure.
     pub error: Option<String>,
@@ -51,6 +60,7 @@ macro_rules! setters {
 
 impl Filter {
     /// Matches every message.
+    #[must_use]
     pub fn new() -> Self {
         Self::default()
     }
@@ -71,12 +81,21 @@ impl Filter {
         let length = |text: &Option<String>| text.as_ref().map_or(1, String::len);
         check_bytes("ordering key", length(&self.ordering_key), 1..=limits::KEY_BYTES)?;
         check_bytes("error pattern", length(&self.error), 0..=2000)?;
-        let mut times = self.since.iter().chain(&self.until);
-        if times.any(|time| crate::time::Micros::from_system(*time).is_none()) {
-            return Err(Error::InvalidInput("a time must lie in the years 1970 to 9999".into()));
-        }
-        Ok(())
+        check_time(self.since).and(check_time(self.until))
     }
+}
+
+fn check_time(time: Option<SystemTime>) -> Result<(), Error> {
+    match time.map(Micros::from_system) {
+        Some(None) => Err(Error::InvalidInput("a time must lie in the years 1970 to 9999".into())),
+        _ => Ok(()),
+    }
+}
+
+/// Checks first, because humantime panics on a time that it cannot print.
+fn write_time<S: Serializer>(time: &Option<SystemTime>, serializer: S) -> Result<S::Ok, S::Error> {
+    check_time(*time).map_err(serde::ser::Error::custom)?;
+    humantime_serde::serialize(time, serializer)
 }
 
 impl From<u64> for Filter {
@@ -85,65 +104,16 @@ impl From<u64> for Filter {
     }
 }
 
-/// As the audit log shows it, such as `topic="orders" status="dead"`.
+/// As the audit log shows it: the fields that are set, by name.
 impl fmt::Display for Filter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fields = self.check().ok().and_then(|()| serde_json::to_value(self).ok());
-        let fields = fields.iter().filter_map(serde_json::Value::as_object).flatten();
-        let set = fields.filter(|(_, value)| !value.is_null() && **value != false);
-        let set: Vec<String> = set.map(|(name, value)| format!("{name}={value}")).collect();
-        f.write_str(&set.join(" "))
-    }
-}
-
-/// Where a list goes on. It is a place in an index, so a deep page costs no more than the first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Cursor {
-    pub(crate) at: i64,
-    pub(crate) id: u64,
-    pub(crate) copy: u32,
-}
-
-impl fmt::Display for Cursor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}.{}", self.id, self.copy, self.at)
-    }
-}
-
-impl FromStr for Cursor {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let parse = || {
-            let (id, rest) = text.split_once('.')?;
-            let (copy, at) = rest.split_once('.')?;
-            Some(Self { at: at.parse().ok()?, id: id.parse().ok()?, copy: copy.parse().ok()? })
+        let Ok(Value::Object(fields)) = serde_json::to_value(self) else {
+            return write!(f, "{self:?}");
         };
-        parse().ok_or_else(|| Error::InvalidInput("that is not a cursor from a list".into()))
-    }
-}
-
-impl Serialize for Cursor {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-/// Who makes a change and why, for the audit log.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct By {
-    pub(crate) who: String,
-    pub(crate) why: String,
-}
-
-impl By {
-    /// `who` has 1 to 255 bytes, and `why` 1 to 1,000.
-    pub fn new(who: impl Into<String>, why: impl Into<String>) -> Self {
-        Self { who: who.into(), why: why.into() }
-    }
-
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        check_bytes("name of who makes the change", self.who.len(), 1..=255)?;
-        check_bytes("reason for the change", self.why.len(), 1..=1000)
+        let set = fields.iter().filter(|(_, value)| !value.is_null() && **value != false);
+        let mut set: Vec<String> = set.map(|(name, value)| format!("{name}={value}")).collect();
+        // The application can turn on serde_json's `preserve_order`.
+        set.sort();
+        f.write_str(&set.join(" "))
     }
 }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::Cursor;
+use super::Count;
 use crate::{Error, Headers, Priority};
 
 /// A message's status in one group. The numbers are those of the `status` column.
@@ -54,7 +54,7 @@ impl FromStr for Status {
 }
 
 /// One message, whole, with its state in each group.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct MessageInfo {
     /// The id that `send` returned.
@@ -86,7 +86,7 @@ fn text_or_base64<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S
 }
 
 /// A message's state in one group.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct GroupState {
     /// `None` until the message has been given to its groups.
@@ -117,7 +117,7 @@ pub struct GroupState {
 }
 
 /// One failure of a message.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct FailureRecord {
     /// When it was written.
@@ -128,7 +128,7 @@ pub struct FailureRecord {
 }
 
 /// One line of a list: a message in one group, without all of its payload.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Entry {
     /// The id that `send` returned.
@@ -147,22 +147,17 @@ pub struct Entry {
     pub created_at: SystemTime,
     /// The size of the payload.
     pub payload_bytes: u64,
-    /// The first 200 bytes of the payload, as text.
+    /// The first [`PREVIEW_BYTES`](Self::PREVIEW_BYTES) of the payload, as text.
     pub preview: String,
 }
 
-/// Part of a list.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Page {
-    /// The messages.
-    pub entries: Vec<Entry>,
-    /// Where to go on. A search that has run for a second returns what it has, which may be nothing.
-    pub next: Option<Cursor>,
+impl Entry {
+    /// How much of a payload its preview has.
+    pub const PREVIEW_BYTES: u64 = 200;
 }
 
 /// Dead letters of one group whose last failures are alike.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ErrorGroup {
     /// The topic's name.
@@ -172,7 +167,7 @@ pub struct ErrorGroup {
     /// The first 200 characters of the error, with `#` for each number. For `Filter::error`.
     pub pattern: String,
     /// How many there are. Only the newest dead letters of each group are looked at.
-    pub count: super::Count,
+    pub count: Count,
     /// The id of one of them.
     pub example: u64,
     /// When the latest died.

@@ -1,13 +1,15 @@
 //! The queue as a whole.
 
 use std::fmt;
+use std::iter::Sum;
 use std::ops::Add;
 use std::time::{Duration, SystemTime};
 
+use humantime_serde::re::humantime::format_duration;
 use serde::Serialize;
 
 /// A count that stops at a cap, so that it is quick on any table. It prints as `100000+` then.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub struct Count {
     /// The count, or the least that it is.
@@ -24,6 +26,12 @@ impl Add for Count {
     }
 }
 
+impl Sum for Count {
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        counts.fold(Self::default(), Add::add)
+    }
+}
+
 impl fmt::Display for Count {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{}{}", self.value, if self.capped { "+" } else { "" }))
@@ -31,7 +39,7 @@ impl fmt::Display for Count {
 }
 
 /// How one group of one topic stands. Messages not yet given to their groups count in each.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct GroupStats {
     /// The topic's name.
@@ -50,7 +58,7 @@ pub struct GroupStats {
     pub dead: Count,
     /// The age of the oldest pending or running message, from when it first fell due.
     ///
-    /// It is taken from the first 2,000 in each of the group's lanes.
+    /// Only the first 100 to 2,000 in each state are looked at, so it can be too low.
     #[serde(rename = "oldest_seconds", serialize_with = "optional_seconds")]
     pub oldest: Option<Duration>,
     /// Live instances that run the group.
@@ -78,7 +86,7 @@ impl GroupStats {
 }
 
 /// So many messages in so long. It prints as `100 per 1s`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub struct RateLimit {
     /// How many.
@@ -90,17 +98,12 @@ pub struct RateLimit {
 
 impl fmt::Display for RateLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} per {}",
-            self.messages,
-            humantime_serde::re::humantime::format_duration(self.period)
-        )
+        write!(f, "{} per {}", self.messages, format_duration(self.period))
     }
 }
 
 /// A schedule that sends messages.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ScheduleInfo {
     /// Its name.
@@ -124,7 +127,7 @@ pub struct ScheduleInfo {
 }
 
 /// What happened in one minute. Approximate, since instances report with their heartbeats.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Minute {
     /// When the minute began.
@@ -151,7 +154,7 @@ fn optional_seconds<S: serde::Serializer>(
 }
 
 /// A process that consumes, or did within the last hour and has not shut down cleanly.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct InstanceInfo {
     /// Random, in hexadecimal, and new with each start.
@@ -172,29 +175,8 @@ pub struct InstanceInfo {
     pub subscriptions: Vec<(String, String)>,
 }
 
-/// One change in the audit log.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct AuditEntry {
-    /// Its place in the log.
-    pub id: u64,
-    /// When it began.
-    #[serde(with = "humantime_serde")]
-    pub at: SystemTime,
-    /// Who made it.
-    pub who: String,
-    /// Why.
-    pub why: String,
-    /// Such as `resend`, `close`, `replay`, `pause`, `resume` or `remove group`.
-    pub action: String,
-    /// What it was done to.
-    pub target: String,
-    /// How many messages it changed.
-    pub messages: u64,
-}
-
 /// One result of [`doctor`](crate::admin::doctor).
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
     /// `server`, `durability`, `privileges`, `schema`, `topics` or `groups`.
@@ -206,7 +188,7 @@ pub struct Finding {
 }
 
 /// How bad a [`Finding`] is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Level {
