@@ -11,6 +11,7 @@ const POLL: Duration = Duration::from_millis(200);
 /// Ids are not in commit order, so those of this long ago are read again.
 const LATE_COMMITS: Duration = Duration::from_secs(30);
 const IDS_PER_STATEMENT: u64 = 200_000;
+const BATCH: usize = 1000;
 
 /// The messages that are sent to a topic, as they commit.
 ///
@@ -20,7 +21,7 @@ pub struct Tail {
     admin: Admin,
     topic: String,
     floor: u64,
-    /// The highest id at each recent poll.
+    /// The highest id that each recent poll reached.
     marks: VecDeque<(Instant, u64)>,
     seen: BTreeSet<u64>,
     unread: VecDeque<RowId>,
@@ -43,12 +44,14 @@ impl Admin {
 
 impl Tail {
     /// Waits for new messages, and returns up to 1,000 of them.
+    ///
+    /// After an error or a dropped future, the next call goes on without a gap.
     pub async fn next(&mut self) -> Result<Vec<Entry>, Error> {
         while self.unread.is_empty() {
             tokio::time::sleep(POLL).await;
             self.poll().await?;
         }
-        let ids: Vec<RowId> = self.unread.iter().take(1000).copied().collect();
+        let ids: Vec<RowId> = self.unread.iter().take(BATCH).copied().collect();
         let entries = self.admin.store.entries(&ids).await?;
         self.unread.drain(..ids.len());
         Ok(entries)
@@ -57,13 +60,14 @@ impl Tail {
     async fn poll(&mut self) -> Result<(), Error> {
         let store = &self.admin.store;
         let (last, mut after) = (store.last_id().await?, self.floor);
-        while after < last {
+        // A reader that has fallen behind catches up over many polls, so that memory is bounded.
+        while after < last && self.unread.len() < BATCH {
             let upto = last.min(after.saturating_add(IDS_PER_STATEMENT));
             let sent = store.sent_between(&self.topic, after, upto).await?;
             self.unread.extend(sent.into_iter().filter(|row| self.seen.insert(row.id)));
             after = upto;
         }
-        self.marks.push_back((Instant::now(), last));
+        self.marks.push_back((Instant::now(), after));
         while let Some((_, id)) = self.marks.pop_front_if(|(at, _)| at.elapsed() > LATE_COMMITS) {
             self.floor = self.floor.max(id);
         }
