@@ -1,85 +1,99 @@
 //! Looking for what would keep a queue from working.
 
+use std::collections::HashMap;
+
 use sqlx::MySqlPool;
 
-use super::{Admin, Finding, Level};
+use super::{Admin, Finding, GroupStats, Level};
 use crate::Error;
+use crate::store::Store;
 
 /// Checks the server, its durability settings, the account's privileges, the schema, and for topics
 /// that nobody consumes and groups that nobody runs. It changes nothing.
 ///
-/// It fails only if the database cannot be reached.
+/// It fails only with [`Error::Database`], if the database cannot be reached or read.
 pub async fn doctor(pool: &MySqlPool) -> Result<Vec<Finding>, Error> {
     let admin = match Admin::new(pool.clone()).await {
         Ok(admin) => admin,
         Err(Error::Unsupported(text)) => {
-            let check =
-                if text.contains("table") || text.contains("schema") { "schema" } else { "server" };
+            let check = if Store::schema_is_at_fault(pool).await? { "schema" } else { "server" };
             return Ok(vec![Finding { check, level: Level::Error, text }]);
         }
         Err(error) => return Err(error),
     };
-    let findings = examine(&admin).await;
+    let report = examine(&admin).await;
     admin.disconnect().await;
-    findings
+    Ok(report?.0)
 }
 
-async fn examine(admin: &Admin) -> Result<Vec<Finding>, Error> {
-    let mut findings = Vec::new();
-    let mut report = |check: &'static str, level: Level, problems: Vec<String>, fine: &str| {
-        if problems.is_empty() {
-            findings.push(Finding { check, level: Level::Ok, text: fine.into() });
-        }
-        findings.extend(problems.into_iter().map(|text| Finding { check, level, text }));
-    };
-
-    let variables = admin.store.durability().await?;
-    let get = |name: &str| variables.get(name).map_or("", String::as_str);
-    let read_only = (get("read_only") != "OFF")
-        .then(|| "the server is read-only: connect to the primary".into());
-    report(
-        "server",
-        Level::Error,
-        read_only.into_iter().collect(),
-        &format!("{} is supported", get("version")),
-    );
-
-    let mut lax = vec!["innodb_flush_log_at_trx_commit", "sync_binlog"];
-    lax.retain(|name| get(name) != "1" && (*name != "sync_binlog" || get("log_bin") == "ON"));
-    let lax = lax
-        .iter()
-        .map(|name| format!("{name} is {}, so a crash can lose commits: set it to 1", get(name)));
-    report("durability", Level::Warning, lax.collect(), "every commit is synced to disk");
-    report("schema", Level::Error, Vec::new(), "the tables are current");
+async fn examine(admin: &Admin) -> Result<Report, Error> {
+    let mut report = Report::default();
+    report.settings(&admin.store.durability().await?);
+    report.add("schema", Level::Error, None, "the tables are current");
 
     let missing = admin.store.missing_privileges().await?;
-    let can_read = !missing.iter().any(|privilege| privilege.starts_with("SELECT"));
     let lacks = (!missing.is_empty())
         .then(|| format!("the account lacks {}: grant them", missing.join(", ")));
-    report(
-        "privileges",
-        Level::Error,
-        lacks.into_iter().collect(),
-        "the account has all that it needs",
-    );
+    report.add("privileges", Level::Error, lacks, "the account has all that it needs");
 
-    if can_read {
+    if !missing.iter().any(|privilege| privilege.starts_with("SELECT")) {
+        report.consumers(&admin.stats().await?);
+    }
+    Ok(report)
+}
+
+#[derive(Default)]
+struct Report(Vec<Finding>);
+
+impl Report {
+    /// A finding of this level for each problem, or with no problem one that says `fine`.
+    fn add(
+        &mut self,
+        check: &'static str,
+        level: Level,
+        problems: impl IntoIterator<Item = String>,
+        fine: &str,
+    ) {
+        let before = self.0.len();
+        self.0.extend(problems.into_iter().map(|text| Finding { check, level, text }));
+        if self.0.len() == before {
+            self.0.push(Finding { check, level: Level::Ok, text: fine.into() });
+        }
+    }
+
+    fn settings(&mut self, variables: &HashMap<String, String>) {
+        let get = |name: &str| variables.get(name).map_or("", String::as_str);
+        let read_only = (get("read_only") != "OFF")
+            .then(|| "the server is read-only: connect to the primary".into());
+        self.add("server", Level::Error, read_only, &format!("{} is supported", get("version")));
+
+        let binlog = (get("log_bin") == "ON").then_some("sync_binlog");
+        let syncs = ["innodb_flush_log_at_trx_commit"].into_iter().chain(binlog);
+        let lax = syncs.filter(|name| get(name) != "1").map(|name| {
+            format!("{name} is {}, so a crash can lose commits: set it to 1", get(name))
+        });
+        self.add("durability", Level::Warning, lax, "every commit is synced to disk");
+    }
+
+    fn consumers(&mut self, all: &[GroupStats]) {
         let (mut topics, mut groups) = (Vec::new(), Vec::new());
-        for stats in admin.stats().await? {
+        for stats in all {
             let (topic, waiting) = (&stats.topic, stats.ready + stats.delayed + stats.blocked);
             match &stats.group {
-                None => topics.push(format!("nobody consumes {topic:?}, with {waiting} waiting: check its name")),
-                Some(group) if stats.instances == 0 => groups.push(format!(
-                    "nobody runs group {group:?} of {topic:?}, with {waiting} waiting: start it or remove it"
+                None => topics.push(format!(
+                    "nobody consumes {topic:?}, with {waiting} waiting: check its name"
                 )),
-                Some(group) if stats.paused || stats.topic_paused => {
-                    groups.push(format!("group {group:?} of {topic:?} is paused, with {waiting} waiting"));
-                }
+                Some(group) if stats.instances == 0 => groups.push(format!(
+                    "nobody runs group {group:?} of {topic:?}, with {waiting} waiting: \
+                    start it or remove it"
+                )),
+                Some(group) if stats.paused || stats.topic_paused => groups.push(format!(
+                    "group {group:?} of {topic:?} is paused, with {waiting} waiting"
+                )),
                 Some(_) => {}
             }
         }
-        report("topics", Level::Warning, topics, "every topic has a group");
-        report("groups", Level::Warning, groups, "every group is running");
+        self.add("topics", Level::Warning, topics, "every topic has a group");
+        self.add("groups", Level::Warning, groups, "every group is running");
     }
-    Ok(findings)
 }

@@ -22,7 +22,10 @@ async fn all_pages(admin: &Admin, filter: &Filter, size: usize) -> Vec<(u64, Opt
         assert!(page.entries.len() <= size);
         found.extend(page.entries.into_iter().map(|entry| (entry.id, entry.state.group)));
         match page.next {
-            Some(next) => after = Some(next.to_string().parse().unwrap()),
+            Some(next) => {
+                after = Some(next.to_string().parse().unwrap());
+                assert_eq!(after, serde_json::from_value(serde_json::json!(next)).ok());
+            }
             None => return found,
         }
     }
@@ -226,4 +229,49 @@ async fn health_follows_the_database() {
     assert!(scan().await.last_error.is_some());
     queue.shutdown().await;
     assert!(!queue.health().await.healthy);
+}
+
+#[tokio::test]
+async fn a_tail_that_has_fallen_behind_catches_up_without_a_gap() {
+    let db = Db::new().await;
+    let mut tail = db.queue().await.admin().tail("jobs").await.unwrap();
+    // The ids are far apart, so that reading them takes several statements.
+    db.plant(3500, "id, topic, payload", "1 + n * 150, 'jobs', n").await;
+    let mut ids = Vec::new();
+    while ids.len() < 3500 {
+        ids.extend(in_time(tail.next()).await.unwrap().into_iter().map(|entry| entry.id));
+    }
+    assert_eq!(ids, db.numbers("SELECT id FROM mq_message ORDER BY id").await);
+}
+
+#[tokio::test]
+async fn the_doctor_blames_a_second_writer_on_the_server() {
+    let db = Db::new().await;
+    db.run(
+        "INSERT INTO mq_instance (id, host, pid, server, group_ids, expires_at)
+        VALUES (1, 'rival', 1, 'elsewhere:1', '[]', UTC_TIMESTAMP(6) + INTERVAL 1 HOUR)",
+    )
+    .await;
+    let beat = async {
+        loop {
+            db.run("UPDATE mq_instance SET expires_at = expires_at + INTERVAL 1 SECOND").await;
+            sleep(ms(50)).await;
+        }
+    };
+    let findings = tokio::select! {
+        findings = admin::doctor(&db.pool) => findings.unwrap(),
+        () = beat => unreachable!(),
+    };
+    assert_eq!((findings[0].check, findings[0].level), ("server", Level::Error), "{findings:?}");
+    assert!(findings[0].text.contains("second server"));
+}
+
+#[test]
+fn a_filter_out_of_bounds_never_panics_or_prints_as_everything() {
+    for time in [SystemTime::UNIX_EPOCH - HOUR, SystemTime::UNIX_EPOCH + HOUR * 24 * 366 * 9000] {
+        let filter = Filter::new().topic("jobs").since(time);
+        assert!(serde_json::to_string(&filter).is_err());
+        assert!(filter.to_string().contains("jobs"));
+    }
+    assert_eq!(Filter::new().topic("").to_string(), r#"topic="""#);
 }

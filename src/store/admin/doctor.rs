@@ -1,11 +1,28 @@
 //! Checks of the server and the account that start-up does not make.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
+use sqlx::{Connection, MySqlPool};
+
+use crate::store::connections::connect;
+use crate::store::server::Server;
 use crate::store::sql::text;
 use crate::store::{Store, fault, schema};
 
+const DEADLINE: Duration = Duration::from_secs(60);
+
 impl Store {
+    /// For a database that [`open`](Self::open) refused: whether that was for its schema.
+    pub(crate) async fn schema_is_at_fault(pool: &MySqlPool) -> sqlx::Result<bool> {
+        let server_is_fit = fault::within(DEADLINE, async {
+            let mut conn = connect(pool).await?;
+            let server = Server::inspect(&mut conn).await;
+            conn.close().await.map(|()| server.is_ok())
+        });
+        Ok(server_is_fit.await? && schema::check(pool).await.is_err())
+    }
+
     /// The settings that decide what a crash of the server loses, and its version.
     pub(crate) async fn durability(&self) -> sqlx::Result<HashMap<String, String>> {
         let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name IN
