@@ -1,6 +1,6 @@
 //! Pausing topics and groups, and removing groups.
 
-use super::{Admin, By, Filter};
+use super::{Admin, By, Filter, GroupStats};
 use crate::Error;
 use crate::store::{Audit, Catalog, GroupId};
 
@@ -13,6 +13,8 @@ impl Admin {
     }
 
     /// Undoes a [`pause`](Self::pause) of the same topic or group. Instances notice within a second.
+    ///
+    /// For a group, it is refused while the whole topic is paused.
     pub async fn resume(&self, topic: &str, group: Option<&str>, by: &By) -> Result<(), Error> {
         self.set_paused(topic, group, false, by).await
     }
@@ -63,9 +65,10 @@ impl Admin {
     ) -> Result<u64, Error> {
         let mut audit = audit(by, "remove group", topic, Some(group))?;
         let id = find(&self.store.catalog().await?, topic, group)?;
-        let mut all = if force { Vec::new() } else { self.stats().await? };
-        all.retain(|stats| stats.topic == topic && stats.group.as_deref() == Some(group));
-        if let Some(stats) = all.first() {
+        let all = if force { Vec::new() } else { self.stats().await? };
+        let is_ours =
+            |stats: &&GroupStats| stats.topic == topic && stats.group.as_deref() == Some(group);
+        if let Some(stats) = all.iter().find(is_ours) {
             let unfinished =
                 stats.ready + stats.delayed + stats.running + stats.blocked + stats.dead;
             if stats.instances > 0 || unfinished.value > 0 {

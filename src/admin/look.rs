@@ -20,7 +20,7 @@ impl Admin {
     pub async fn find_by_key(&self, key: &str) -> Result<Vec<MessageInfo>, Error> {
         check_bytes("deduplication key", key.len(), 1..=limits::KEY_BYTES)?;
         let mut messages = Vec::new();
-        for id in self.store.ids_of_key(&self.store.catalog().await?, key).await? {
+        for id in self.store.ids_of_key(key).await? {
             messages.extend(self.store.message(id).await?);
         }
         Ok(messages)
@@ -30,6 +30,21 @@ impl Admin {
     ///
     /// With a topic, group or status, the latest due time or ending comes first, and messages that
     /// wait for an ordering key come last. Otherwise the highest id comes first.
+    ///
+    /// ```
+    /// # use reliable_mq::admin::{Admin, Filter, Status};
+    /// # async fn example(admin: &Admin) -> Result<(), reliable_mq::Error> {
+    /// let (dead, mut after) = (Filter::new().status(Status::Dead), None);
+    /// loop {
+    ///     let page = admin.list(&dead, after, 100).await?;
+    ///     page.entries.iter().for_each(|entry| println!("{}: {}", entry.id, entry.preview));
+    ///     after = page.next;
+    ///     if after.is_none() {
+    ///         return Ok(());
+    ///     }
+    /// }
+    /// # }
+    /// ```
     pub async fn list(
         &self,
         filter: &Filter,
@@ -39,7 +54,7 @@ impl Admin {
         filter.check()?;
         check_count("the limit", limit, 1..=LONGEST_PAGE)?;
         let began = Instant::now();
-        let mut walk = self.store.walk(&self.store.catalog().await?, filter, after).await?;
+        let mut walk = self.store.walk(filter, after).await?;
         let mut ids = self.store.step(&mut walk, limit).await?;
         while !walk.finished && ids.len() < limit && began.elapsed() < LONGEST_SEARCH {
             ids.extend(self.store.step(&mut walk, limit - ids.len()).await?);
@@ -61,8 +76,8 @@ impl Admin {
         for found in self.store.error_groups(&self.store.occupied(lanes).await?).await? {
             let key = (found.topic.clone(), found.group.clone(), found.pattern.clone());
             let add = |group: &mut ErrorGroup| {
-                (group.count, group.latest) =
-                    (group.count + found.count, group.latest.max(found.latest));
+                group.count = group.count + found.count;
+                group.latest = group.latest.max(found.latest);
             };
             merged.entry(key).and_modify(add).or_insert(found);
         }

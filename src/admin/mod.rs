@@ -24,6 +24,12 @@ pub use tail::Tail;
 ///
 /// It works on the database alone, so it covers every instance. It uses up to two connections of its
 /// own.
+///
+/// # Errors
+///
+/// Any call can fail with [`Error::Database`], and with [`Error::InvalidInput`] for a name, key, limit
+/// or [`By`] out of bounds. Only changes fail with [`Error::NotFound`] or [`Error::Refused`]: looking
+/// for what does not exist gives an empty result.
 #[derive(Clone, Debug)]
 pub struct Admin {
     pub(crate) store: Arc<Store>,
@@ -31,6 +37,8 @@ pub struct Admin {
 
 impl Admin {
     /// For a program that runs no queue. Others call [`Queue::admin`](crate::Queue::admin).
+    ///
+    /// Fails with [`Error::Unsupported`] if the server or the schema would break a promise.
     pub async fn new(pool: MySqlPool) -> Result<Self, Error> {
         let store = Store::open(pool, Config::default().stuck_timeout).await?;
         Ok(Self { store: Arc::new(store) })

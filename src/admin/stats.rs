@@ -7,6 +7,8 @@ use crate::Error;
 use crate::limits::check_count;
 use crate::store::{GroupId, Kind, LaneStats};
 
+const MINUTES_KEPT: usize = 24 * 60;
+
 impl Admin {
     /// One line for each group, and for each topic that has none, by name.
     pub async fn stats(&self) -> Result<Vec<GroupStats>, Error> {
@@ -19,13 +21,9 @@ impl Admin {
         }
         let (last_hour, limits) = (store.last_hour().await?, store.limits().await?);
         let mut instances: HashMap<(String, String), u64> = HashMap::new();
-        for instance in
-            store.instances(&catalog).await?.into_iter().filter(|instance| instance.live)
-        {
-            instance
-                .subscriptions
-                .into_iter()
-                .for_each(|names| *instances.entry(names).or_default() += 1);
+        let live = store.instances(&catalog).await?.into_iter().filter(|instance| instance.live);
+        for names in live.flat_map(|instance| instance.subscriptions) {
+            *instances.entry(names).or_default() += 1;
         }
 
         let mut all = Vec::new();
@@ -40,12 +38,12 @@ impl Admin {
                 let id = group.map_or(GroupId::NONE, |group| group.id);
                 let tally = last_hour.get(&id).copied().unwrap_or_default();
                 let limits = limits.get(&id).copied().unwrap_or_default();
-                let running =
+                let consumers =
                     group.and_then(|group| instances.get(&(topic.to_string(), group.name.clone())));
                 let mut stats = GroupStats {
                     topic: topic.to_string(),
                     group: group.map(|group| group.name.clone()),
-                    instances: running.copied().unwrap_or(0),
+                    instances: consumers.copied().unwrap_or(0),
                     paused: group.is_some_and(|group| group.paused),
                     topic_paused: entry.paused,
                     rate_limit: limits
@@ -74,7 +72,7 @@ impl Admin {
         group: Option<&str>,
         minutes: u32,
     ) -> Result<Vec<Minute>, Error> {
-        check_count("the number of minutes", minutes as usize, 1..=1440)?;
+        check_count("the number of minutes", minutes as usize, 1..=MINUTES_KEPT)?;
         let catalog = self.store.catalog().await?;
         let topics =
             catalog.topics.iter().filter(|(name, _)| topic.is_none_or(|topic| topic == &***name));

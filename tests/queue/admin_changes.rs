@@ -194,3 +194,17 @@ async fn a_change_whose_reply_is_lost_is_not_made_twice() {
     db.wait_status(DONE, 1).await;
     assert_eq!(seen.all(), [1, 1]);
 }
+
+#[tokio::test]
+async fn a_dry_run_stops_counting_at_its_cap() {
+    let db = Db::new().await;
+    let admin = db.queue().await.admin();
+    db.plant(120_000, "topic, payload", "IF(n < 700, 'few', 'many'), ''").await;
+    let pending = |topic: &str| Filter::new().topic(topic).status(Status::Pending);
+
+    let few = admin.close(pending("few"), &by()).dry_run().await.unwrap();
+    assert_eq!((few.changed, few.capped), (700, false));
+    let many = admin.close(pending("many"), &by()).dry_run().await.unwrap();
+    assert_eq!((many.changed, many.capped), (100_000, true));
+    assert_eq!(serde_json::to_value(many).unwrap()["capped"], true);
+}

@@ -2,7 +2,7 @@
 
 use sqlx::{AssertSqlSafe, Executor, MySqlConnection};
 
-use super::read::time;
+use super::columns::time;
 use crate::records::{AuditEntry, By};
 use crate::store::Store;
 use crate::store::sql::{execute, get, micros, string, text};
@@ -29,13 +29,9 @@ impl Audit {
         messages: usize,
     ) -> sqlx::Result<u64> {
         if let Some(id) = self.id {
-            execute(
-                conn,
-                format!(
-                    "UPDATE mq_audit SET messages = messages + {messages} WHERE id = {id}; COMMIT"
-                ),
-            )
-            .await?;
+            let add =
+                format!("UPDATE mq_audit SET messages = messages + {messages} WHERE id = {id}");
+            execute(conn, format!("{add}; COMMIT")).await?;
             return Ok(id);
         }
         let values = [&self.by.who, &self.by.why, self.action, &self.target].map(string).join(", ");

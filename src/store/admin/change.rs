@@ -6,16 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use sqlx::MySqlConnection;
 
 use super::Audit;
+use super::columns::{BATCH_BYTES, first_batch};
 use super::walk::Walk;
 use crate::Error;
-use crate::limits::fitting;
 use crate::store::failures::close;
 use crate::store::route::placements;
 use crate::store::rows::{self, Listed};
 use crate::store::sql::{NOW, execute, get, text};
 use crate::store::{GroupId, Kind, Progress, RowId, Store, brief, groups};
-
-const BATCH_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
@@ -25,6 +23,23 @@ pub(crate) enum Action {
 }
 
 impl Action {
+    pub(crate) fn verb(self) -> &'static str {
+        match self {
+            Self::Resend => "resend",
+            Self::Close => "close",
+            Self::Replay => "replay",
+        }
+    }
+
+    /// [`allowed`](Self::allowed), as a refusal puts it.
+    pub(crate) fn allowed_in_words(self) -> &'static str {
+        match self {
+            Self::Resend => "dead, closed or waiting for a retry",
+            Self::Close => "pending or dead",
+            Self::Replay => "done",
+        }
+    }
+
     /// The rows that it may change. Never a running one.
     fn allowed(self) -> &'static str {
         match self {
@@ -66,6 +81,25 @@ pub(crate) struct Changed {
     pub(crate) left: Vec<RowId>,
 }
 
+/// Locks as many of the rows as one transaction may change. `rest` goes on after the condition.
+async fn take(
+    conn: &mut MySqlConnection,
+    action: Action,
+    ids: &[RowId],
+    rest: &str,
+) -> sqlx::Result<Vec<RowId>> {
+    let rest = format!("{rest} FOR UPDATE SKIP LOCKED");
+    let mut taken = first_batch(&rows::read(conn, "size", ids.to_vec(), &rest).await?)?;
+    // A row in a brief claim is running, though its status says pending.
+    if action == Action::Close {
+        let claimed = brief::claimed_among(conn, None, &taken).await?;
+        let claimed: Vec<RowId> = taken.iter().copied().filter(|id| claimed.contains(id)).collect();
+        let running = rows::lock(conn, claimed, brief::UNWRITTEN).await?;
+        taken.retain(|id| !running.contains(id));
+    }
+    Ok(taken)
+}
+
 impl Store {
     /// How many of the rows the action would change.
     pub(crate) async fn changeable(&self, action: Action, ids: &[RowId]) -> sqlx::Result<usize> {
@@ -96,23 +130,7 @@ impl Store {
                     ));
                 }
                 execute(conn, "BEGIN").await?;
-                let locked = rows::read(
-                    conn,
-                    "size",
-                    ids.to_vec(),
-                    &format!("{rest} FOR UPDATE SKIP LOCKED"),
-                )
-                .await?;
-                let sizes = locked.iter().map(|row| get::<u32>(row, 2).map(|size| size as usize));
-                let fit = fitting(sizes.collect::<sqlx::Result<Vec<_>>>()?, BATCH_BYTES);
-                let mut taken = rows::ids(&locked[..fit])?;
-                if action == Action::Close {
-                    let running = brief::claimed_among(conn, None, &taken).await?;
-                    let running = taken.iter().copied().filter(|id| running.contains(id));
-                    let running =
-                        rows::lock(conn, running.collect::<Vec<_>>(), brief::UNWRITTEN).await?;
-                    taken.retain(|id| !running.contains(id));
-                }
+                let taken = take(conn, action, ids, rest).await?;
                 let others: Vec<RowId> =
                     ids.iter().copied().filter(|id| !taken.contains(id)).collect();
                 let left = rows::ids(&rows::read(conn, "size", others, rest).await?)?;

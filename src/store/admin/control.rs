@@ -8,13 +8,12 @@ use std::sync::Arc;
 use sqlx::MySqlConnection;
 
 use super::Audit;
-use crate::limits::fitting;
+use super::columns::first_batch;
 use crate::store::failures::close;
 use crate::store::sql::{NOW, execute, fetch, get, literal, text};
 use crate::store::{GroupId, Kind, Lane, Position, Store, rows};
 
 const BATCH_ROWS: usize = 1000;
-const BATCH_BYTES: usize = 8 << 20;
 
 impl Store {
     pub(crate) async fn set_paused(
@@ -97,7 +96,11 @@ impl Store {
             self.close_group(&topic, group, None).await?;
             let ended = [Kind::Done, Kind::Closed].map(|kind| Lane::new(&topic, group, kind));
             if get::<u8>(&row, 2)? == 1 && self.occupied(ended.into()).await?.is_empty() {
-                self.query(format!("DELETE FROM mq_limit WHERE group_id = {0}; DELETE FROM mq_group WHERE id = {0}", group.0)).await?;
+                let GroupId(id) = group;
+                let sql = format!(
+                    "DELETE FROM mq_limit WHERE group_id = {id}; DELETE FROM mq_group WHERE id = {id}"
+                );
+                self.query(sql).await?;
             }
         }
         Ok(())
@@ -113,14 +116,13 @@ async fn close_batch(
     let sql = format!(
         "BEGIN; SELECT id, copy, size {entries} ORDER BY lane_at, id LIMIT {BATCH_ROWS} FOR UPDATE SKIP LOCKED"
     );
-    let found = fetch(conn, sql).await?;
-    let sizes = found.iter().map(|row| get::<u32>(row, 2).map(|size| size as usize));
-    let fit = fitting(sizes.collect::<sqlx::Result<Vec<_>>>()?, BATCH_BYTES);
+    let batch = first_batch(&fetch(conn, sql).await?)?;
+    let count = batch.len();
     let set = format!("{}, holds_key = 0", close("closed because its group was removed"));
-    rows::update(conn, &set, rows::ids(&found[..fit])?).await?;
+    rows::update(conn, &set, batch).await?;
     match audit {
-        Some(audit) => audit.commit(conn, fit).await?,
+        Some(audit) => audit.commit(conn, count).await?,
         None => execute(conn, "COMMIT").await?,
     };
-    Ok(fit)
+    Ok(count)
 }

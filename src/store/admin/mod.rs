@@ -3,6 +3,7 @@
 mod audit;
 mod catalog;
 mod change;
+mod columns;
 mod control;
 mod doctor;
 mod read;
@@ -21,14 +22,6 @@ use sqlx::mysql::MySqlRow;
 
 use super::Store;
 use super::sql::fetch;
-
-/// The last failure, with its numbers taken out so that like errors compare equal.
-fn error_pattern() -> String {
-    format!(
-        "REGEXP_REPLACE(LEFT(COALESCE({}, ''), 200), '[0-9]+', '#')",
-        super::failures::LAST_ERROR
-    )
-}
 
 impl Store {
     async fn query(&self, sql: String) -> sqlx::Result<Vec<MySqlRow>> {

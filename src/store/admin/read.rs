@@ -1,18 +1,16 @@
 //! Reading messages for people.
 
 use std::collections::HashMap;
-use std::time::SystemTime;
 
 use sqlx::mysql::MySqlRow;
 
-use super::{Catalog, error_pattern};
+use super::columns::{error_pattern, optional_micros, optional_time, time};
 use crate::Priority;
 use crate::records::{Count, Entry, ErrorGroup, GroupState, MessageInfo, Status};
 use crate::store::payloads::PAYLOAD;
-use crate::store::rows::matching;
-use crate::store::sql::{EPOCH, get, list, literal, micros, optional_text, text};
+use crate::store::rows::{self, matching};
+use crate::store::sql::{get, list, literal, micros, optional_text, text};
 use crate::store::{Kind, Lane, Position, RowId, Store};
-use crate::time::Micros;
 
 /// How many dead letters are looked at to group them, in all and at least for each lane.
 const ERROR_SAMPLE: usize = 20_000;
@@ -23,22 +21,16 @@ fn entries_sql(condition: &str) -> String {
         "SELECT id, copy, topic, (SELECT name FROM mq_group g WHERE g.id = group_id), status,
             status = 0 AND stage = {waiting}, holds_key, retry_count, {due}, {updated},
             (SELECT host FROM mq_instance i WHERE i.id = owner AND status = 1), failures,
-            dedup_key, ordering_key, {created}, IF(LENGTH(payload) > 0, LENGTH(payload), COALESCE(apart, 0)), LEFT({PAYLOAD}, 200), priority,
-            TIMESTAMPDIFF(MICROSECOND, {EPOCH}, expires_at)
+            dedup_key, ordering_key, {created}, IF(LENGTH(payload) > 0, LENGTH(payload), COALESCE(apart, 0)),
+            LEFT({PAYLOAD}, {preview}), priority, {expires}
         FROM mq_message FORCE INDEX (PRIMARY) WHERE {condition} ORDER BY id, copy",
         waiting = Kind::Waiting,
         due = micros("execute_at"),
         updated = micros("updated_at"),
         created = micros("created_at"),
+        preview = Entry::PREVIEW_BYTES,
+        expires = optional_micros("expires_at"),
     )
-}
-
-pub(super) fn time(row: &MySqlRow, index: usize) -> sqlx::Result<SystemTime> {
-    Ok(Micros(get(row, index)?).to_system())
-}
-
-pub(super) fn optional_time(row: &MySqlRow, index: usize) -> sqlx::Result<Option<SystemTime>> {
-    Ok(get::<Option<i64>>(row, index)?.map(|at| Micros(at).to_system()))
 }
 
 fn entry(row: &MySqlRow) -> sqlx::Result<Entry> {
@@ -102,7 +94,8 @@ impl Store {
     }
 
     /// The ids of the messages with this deduplication key, in any topic.
-    pub(crate) async fn ids_of_key(&self, catalog: &Catalog, key: &str) -> sqlx::Result<Vec<u64>> {
+    pub(crate) async fn ids_of_key(&self, key: &str) -> sqlx::Result<Vec<u64>> {
+        let catalog = self.catalog().await?;
         let topics: Vec<&str> = catalog.topics.keys().map(|topic| &**topic).collect();
         let mut ids = Vec::new();
         for topics in topics.chunks(1000) {
@@ -134,7 +127,7 @@ impl Store {
             WHERE id > {after} AND id <= {last} AND topic = {} GROUP BY id ORDER BY id",
             literal(topic)
         );
-        crate::store::rows::ids(&self.query(sql).await?)
+        rows::ids(&self.query(sql).await?)
     }
 
     /// Groups the dead letters of each lane. Lanes of one group give separate results.
@@ -144,7 +137,7 @@ impl Store {
         for lane in lanes {
             let sql = format!(
                 "SELECT (SELECT name FROM mq_group g WHERE g.id = d.group_id), pattern, COUNT(*), MAX(id), MAX(died)
-                FROM (SELECT id, group_id, CAST({pattern} AS BINARY) AS pattern, {died} AS died {entries} AND status = 3
+                FROM (SELECT id, group_id, {pattern} AS pattern, {died} AS died {entries} AND status = 3
                     ORDER BY lane_at DESC, id DESC LIMIT {sample}) d
                 GROUP BY d.group_id, pattern",
                 pattern = error_pattern(),

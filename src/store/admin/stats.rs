@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Catalog;
-use super::read::{optional_time, time};
+use super::columns::{optional_micros, optional_time, time};
 use crate::records::{Count, InstanceInfo, Minute, ScheduleInfo};
-use crate::store::sql::{EPOCH, NOW, NOW_MICROS, get, join, list, micros, text};
+use crate::store::sql::{NOW, NOW_MICROS, get, join, list, micros, text};
 use crate::store::{GroupId, Kind, Lane, Limits, Position, Store, Tally, flow};
 use crate::time::Micros;
 
@@ -84,9 +84,10 @@ impl Store {
 
     pub(crate) async fn schedules(&self) -> sqlx::Result<Vec<ScheduleInfo>> {
         let sql = format!(
-            "SELECT name, topic, rule, zone, catch_up, TIMESTAMPDIFF(MICROSECOND, {EPOCH}, last_at),
-                TIMESTAMPDIFF(MICROSECOND, {EPOCH}, next_at), next_at < {NOW} - INTERVAL 1 MINUTE
-            FROM mq_schedule ORDER BY name"
+            "SELECT name, topic, rule, zone, catch_up, {last}, {next}, next_at < {NOW} - INTERVAL 1 MINUTE
+            FROM mq_schedule ORDER BY name",
+            last = optional_micros("last_at"),
+            next = optional_micros("next_at"),
         );
         let read = |row| {
             Ok(ScheduleInfo {

@@ -1,13 +1,16 @@
 //! Going through the messages that match a filter, newest first, a bounded step at a time.
 
-use super::{Catalog, error_pattern};
+use super::Catalog;
+use super::columns::error_pattern;
 use crate::records::{Cursor, Filter};
 use crate::store::sql::{datetime, get, join, list, literal};
 use crate::store::{Lane, RowId, Store};
 use crate::time::Micros;
 
-/// The most index entries that one step reads.
+/// The most index entries that one step reads, unless it is asked for more matches than that allows.
 const STEP_ROWS: usize = 20_000;
+/// Each lane gives a whole stride, so this bounds the memory when many are deep.
+const ROWS_PER_STATEMENT: usize = 100_000;
 const LANES_PER_STATEMENT: usize = 200;
 
 #[derive(Debug)]
@@ -24,18 +27,14 @@ pub(crate) struct Walk {
 }
 
 impl Store {
-    pub(crate) async fn walk(
-        &self,
-        catalog: &Catalog,
-        filter: &Filter,
-        cursor: Option<Cursor>,
-    ) -> sqlx::Result<Walk> {
+    pub(crate) async fn walk(&self, filter: &Filter, cursor: Option<Cursor>) -> sqlx::Result<Walk> {
+        let catalog = self.catalog().await?;
         let indexed = filter.topic.is_some() || filter.group.is_some() || filter.status.is_some();
         let lanes = match indexed && filter.id.is_none() {
             true => Some(self.occupied(catalog.lanes(filter)).await?),
             false => None,
         };
-        let condition = condition(catalog, filter);
+        let condition = condition(&catalog, filter);
         Ok(Walk { lanes, id: filter.id, condition, cursor, finished: false, stride: 0 })
     }
 
@@ -65,10 +64,9 @@ impl Store {
                         number = lane.number(),
                     )
                 };
-                lanes
-                    .chunks(LANES_PER_STATEMENT)
-                    .map(|lanes| join(lanes.iter().map(newest), " UNION ALL "))
-                    .collect()
+                let at_once = (ROWS_PER_STATEMENT / stride).clamp(1, LANES_PER_STATEMENT);
+                let union = |lanes: &[Lane]| join(lanes.iter().map(newest), " UNION ALL ");
+                lanes.chunks(at_once).map(union).collect()
             }
         };
         let mut seen = Vec::new();
@@ -104,16 +102,10 @@ impl Store {
 fn condition(catalog: &Catalog, filter: &Filter) -> String {
     let time = |time| datetime(Micros::from_system(time).unwrap_or_default());
     let in_group = |name: &String| {
-        let groups = catalog
-            .topics
-            .iter()
-            .flat_map(|(topic, entry)| entry.groups.iter().map(move |group| (topic, group)));
-        let ids = list(
-            groups
-                .filter(|(_, group)| group.name == *name)
-                .map(|(_, group)| i64::from(group.id.0))
-                .chain([-1]),
-        );
+        let groups = catalog.topics.values().flat_map(|entry| &entry.groups);
+        let ids = groups.filter(|group| group.name == *name).map(|group| i64::from(group.id.0));
+        // An empty list is not SQL.
+        let ids = list(ids.chain([-1]));
         format!(
             "(group_id IN ({ids}) OR (group_id = 0 AND topic IN
                 (SELECT g.topic FROM mq_group g WHERE g.name = {} AND g.removed = 0)))",
@@ -129,10 +121,7 @@ fn condition(catalog: &Catalog, filter: &Filter) -> String {
         filter.since.map(|since| format!("created_at >= '{}'", time(since))),
         filter.until.map(|until| format!("created_at < '{}'", time(until))),
         filter.holds_key.then(|| "holds_key = 1".to_owned()),
-        filter
-            .error
-            .as_ref()
-            .map(|error| format!("CAST({} AS BINARY) = {}", error_pattern(), literal(error))),
+        filter.error.as_ref().map(|error| format!("{} = {}", error_pattern(), literal(error))),
     ];
     format!("({})", join(parts.into_iter().flatten(), " AND "))
 }
