@@ -60,12 +60,8 @@ pub(crate) async fn drop_database(server: &MySqlConnectOptions, name: &str) -> s
                 // It may have ended by itself.
                 let _ = execute(&mut conn, format!("KILL {}", get::<u64>(&row, 0)?)).await;
             }
-            match execute(
-                &mut conn,
-                format!("SET lock_wait_timeout = 1; DROP DATABASE IF EXISTS {name}"),
-            )
-            .await
-            {
+            let sql = format!("SET lock_wait_timeout = 1; DROP DATABASE IF EXISTS {name}");
+            match execute(&mut conn, sql).await {
                 Err(error) if fault::is_conflict(&error) && attempt < DROP_ATTEMPTS => attempt += 1,
                 result => return result.and(conn.close().await),
             }

@@ -26,6 +26,8 @@ pub async fn queue(pool: &MySqlPool) -> Result<Queue, Error> {
 
 impl TestDatabase {
     /// On the server in `DATABASE_URL`. The database that the URL names is left alone.
+    ///
+    /// Fails with [`Error::InvalidInput`] if the variable is not set to a MySQL URL.
     pub async fn new() -> Result<Self, Error> {
         let refuse = || {
             Error::InvalidInput(

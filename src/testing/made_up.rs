@@ -43,6 +43,8 @@ pub fn message_in<T>(queue: &Queue, topic: &Topic<T>, payload: T) -> Message<T> 
 }
 
 /// What a dead-letter callback receives. Set any of its fields afterwards.
+///
+/// Fails with [`Error::InvalidInput`] if the payload cannot be encoded.
 pub fn dead_letter<T: Encode>(
     topic: &Topic<T>,
     payload: &T,
@@ -65,7 +67,7 @@ pub fn dead_letter<T: Encode>(
 }
 
 /// What the queue would make of a handler's run. A handler's own result converts into it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[must_use = "a handler's failure is not a failure of the test until it is asserted on"]
 pub enum Handled {

@@ -8,9 +8,11 @@ use crate::store::testing::Census;
 use crate::{Error, Queue, limits};
 
 const POLL: Duration = Duration::from_millis(5);
+/// How many busy messages an error names.
+const NAMED: usize = 5;
 
 /// Where the messages of a queue's subscriptions stand once it is idle. Each group counts apart.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Idle {
     /// Delayed, waiting for a retry or an ordering key, or paused.
@@ -73,9 +75,9 @@ pub async fn run_until_idle(queue: &Queue, bound: Duration) -> Result<Idle, NotI
 fn describe(census: &Census) -> String {
     let mut text = match census.busy.as_slice() {
         [] => "a handler goes on after its commit".into(),
-        busy => busy.iter().take(5).map(String::as_str).collect::<Vec<_>>().join(", "),
+        busy => busy[..busy.len().min(NAMED)].join(", "),
     };
-    if let Some(more @ 1..) = census.busy.len().checked_sub(5) {
+    if let Some(more @ 1..) = census.busy.len().checked_sub(NAMED) {
         text += &format!(", and {more} more");
     }
     if let Some(error) = census.errors.last() {
@@ -87,7 +89,7 @@ fn describe(census: &Census) -> String {
 /// Brings every delay, retry and expiry in the database forward by `duration`, as if that time had passed.
 ///
 /// Clocks do not change. A retry that is scheduled afterwards waits its full time, so each retry
-/// takes one `advance` and one [`run_until_idle`].
+/// takes one `advance` and one [`run_until_idle`]. Over 100 years is an [`Error::InvalidInput`].
 pub async fn advance(queue: &Queue, duration: Duration) -> Result<(), Error> {
     limits::check_duration("the time to advance by", duration, Duration::ZERO)?;
     queue.subscriptions.instance.store.bring_forward(duration).await?;

@@ -7,7 +7,7 @@ use crate::store::testing::{StoredMessage, stored};
 use crate::{Decode, Error, Headers, InTransaction, Queue, Topic, send::Target};
 
 /// A message as it was sent.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct SentMessage<T> {
     /// The payload, decoded as a handler would get it.
@@ -27,6 +27,8 @@ pub struct SentMessage<T> {
 }
 
 /// Every committed message of the topic, handled or not, by id.
+///
+/// Fails with [`Error::InvalidInput`] if a payload is not a `T`.
 pub async fn sent<T: Decode>(
     queue: &Queue,
     topic: &Topic<T>,
@@ -35,7 +37,8 @@ pub async fn sent<T: Decode>(
     store.committed(&topic.checked()?).await?.into_iter().map(decode).collect()
 }
 
-/// The messages that `tx` has sent to the topic and not yet committed, by id.
+/// The messages that `tx` has sent to the topic and not yet committed, by id. It fails as
+/// [`sent`] does.
 pub async fn sent_in<T: Decode>(
     queue: &Queue,
     tx: &mut impl InTransaction,
