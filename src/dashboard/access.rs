@@ -3,13 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
+use axum::http::Method;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method, header};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use futures_util::future::BoxFuture;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
+use super::headers::{bearer, cookies};
 use super::query;
 
 /// What the audit log calls whoever has the token.
@@ -123,19 +124,4 @@ fn digest(purpose: &str, secret: &str) -> String {
 
 fn same(one: &str, other: &str) -> bool {
     one.as_bytes().ct_eq(other.as_bytes()).into()
-}
-
-pub(super) fn bearer(headers: &HeaderMap) -> Option<&str> {
-    let value = str::from_utf8(headers.get(header::AUTHORIZATION)?.as_bytes()).ok()?;
-    let (scheme, token) = value.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then_some(token)
-}
-
-/// The values of every cookie called `name`. It splits bytes, since other cookies need not be UTF-8.
-pub(super) fn cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<Item = &'a str> {
-    let lines = headers.get_all(header::COOKIE).into_iter();
-    let cookies = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
-    cookies.filter_map(move |pair| {
-        str::from_utf8(pair).ok()?.trim().strip_prefix(name)?.strip_prefix('=')
-    })
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Path, Query, State};
+use axum::http::Uri;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use serde::Deserialize;
@@ -149,7 +150,7 @@ async fn change(
     State(app): App,
     Extension(v): Extension<Visit>,
     Path(ActionPath { action }): Path<ActionPath>,
-    uri: axum::http::Uri,
+    uri: Uri,
     Json(body): Json<ChangeBody>,
 ) -> Answer<Outcome> {
     // An ignored `?dry_run=true` would make the change.

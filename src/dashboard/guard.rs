@@ -2,15 +2,16 @@
 
 use axum::extract::{OriginalUri, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
-use axum::response::{IntoResponse, Redirect, Response};
+use axum::response::{IntoResponse, Response};
 
-use super::access::{self, Verdict};
-use super::action::Notice;
-use super::problem::{self, Problem};
+use super::access::Verdict;
+use super::headers::{bearer, see_other, set_cookie, text};
+use super::notice::Notice;
+use super::problem::Problem;
 use super::visit::Visit;
-use super::{App, query};
+use super::{App, query, refusal};
 
 const HEADERS: [(HeaderName, &str); 6] = [
     (
@@ -40,7 +41,7 @@ async fn answer(State(app): App, request: Request, next: Next) -> Response {
     let who = match app.access.judge(&request).await {
         Verdict::Admit { who } => who,
         Verdict::SignIn { cookie } => return sign_in(&request, &base, &cookie),
-        Verdict::Refuse => return problem::locked(&path, app.access.takes_token()),
+        Verdict::Refuse => return refusal::locked(&path, app.access.takes_token()),
     };
     let notice = Notice::read(&request.headers);
     let visit =
@@ -58,7 +59,7 @@ async fn answer(State(app): App, request: Request, next: Next) -> Response {
     if notice.is_some() && is_page(&response) {
         set_cookie(&mut response, &visit.base, &Notice::cleared());
     }
-    problem::dress(response, visit).await
+    refusal::dress(response, visit).await
 }
 
 fn is_page(response: &Response) -> bool {
@@ -90,19 +91,6 @@ fn sign_in(request: &Parts, base: &str, cookie: &str) -> Response {
     response
 }
 
-pub(super) fn see_other(address: &str) -> Response {
-    let valid = HeaderValue::from_str(address).is_ok();
-    Redirect::to(if valid { address } else { "/" }).into_response()
-}
-
-/// `Lax`, so that a link in an alert or a chat opens. No GET changes anything.
-pub(super) fn set_cookie(response: &mut Response, base: &str, cookie: &str) {
-    let path = if base.is_empty() || base.contains(';') { "/" } else { base };
-    if let Ok(value) = format!("{cookie}; Path={path}; HttpOnly; SameSite=Lax").try_into() {
-        response.headers_mut().append(header::SET_COOKIE, value);
-    }
-}
-
 /// Whether no other site can have made this request. `SameSite` alone would trust every port of
 /// this host, and says nothing of the application's own cookies.
 fn is_ours(request: &Parts) -> bool {
@@ -119,10 +107,6 @@ fn is_ours(request: &Parts) -> bool {
             .is_some_and(|((_, origin), host)| origin.eq_ignore_ascii_case(host));
     }
     // A program. No form can send either of these.
-    access::bearer(headers).is_some()
+    bearer(headers).is_some()
         || text(headers, "content-type").is_some_and(|kind| kind.starts_with("application/json"))
-}
-
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name)?.to_str().ok()
 }

@@ -6,11 +6,14 @@ mod api;
 mod assets;
 mod chart;
 mod guard;
+mod headers;
 mod jobs;
+mod notice;
 mod pages;
 mod payload;
 mod problem;
 mod query;
+mod refusal;
 mod show;
 mod visit;
 
@@ -27,7 +30,7 @@ use problem::Problem;
 /// A change is a filter and a reason, so this is ample.
 const BODY_BYTES: usize = 64 << 10;
 
-/// The web pages and the JSON API, as a router to mount.
+/// The web pages and the JSON API, as a router to mount. The [module](self) has an example.
 #[derive(Debug)]
 #[must_use = "nothing is served until its `router` is"]
 pub struct Dashboard {

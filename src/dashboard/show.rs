@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use crate::admin::{Count, Entry, ErrorGroup, Filter, GroupStats};
+use crate::admin::{Count, Entry, ErrorGroup, Filter, GroupStats, Status};
 
 pub(super) trait Show {
     fn show(&self) -> String;
@@ -142,7 +142,7 @@ impl Selects for GroupStats {
 
 impl Selects for ErrorGroup {
     fn filter(&self) -> Filter {
-        let dead = Filter::new().topic(&self.topic).status(crate::admin::Status::Dead);
+        let dead = Filter::new().topic(&self.topic).status(Status::Dead);
         Filter { group: self.group.clone(), ..dead.error(&self.pattern) }
     }
 }

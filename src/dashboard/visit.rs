@@ -2,8 +2,9 @@
 
 use std::borrow::Borrow;
 
-use super::action::{Action, Notice};
+use super::action::Action;
 use super::jobs::Job;
+use super::notice::Notice;
 use super::query;
 use crate::admin::{Cursor, Filter};
 

@@ -150,6 +150,35 @@ async fn the_overview_is_live_and_pauses_and_removes_a_group() {
 }
 
 #[tokio::test]
+async fn done_messages_are_replayed_in_one_group() {
+    let site = Site::new().await;
+    site.queue.declare(&JOBS, ["mail", "points"]).await.unwrap();
+    let mail = record(site.queue.subscribe(&JOBS).group("mail")).await;
+    let points = record(site.queue.subscribe(&JOBS).group("points")).await;
+    let id = send_range(&site.queue, 0..3).await[0].id;
+    site.db.wait_status(DONE, 6).await;
+    assert!(!site.text("/messages?topic=jobs&status=done").await.contains("Replay"));
+
+    let browser = Browser::signed_in(&site).await;
+    browser.open(&site.at("/messages?topic=jobs&group=mail&status=done")).await;
+    browser.click("Replay all matching").await;
+    browser.see("h1", "Replay 3 messages?").await;
+    browser.submit("reason", "the template was wrong").await;
+    browser.see("#notice", "Replayed 3 messages.").await;
+    site.db.wait_status(DONE, 6).await;
+    assert_eq!((mail.sorted(), points.sorted()), (vec![0, 0, 1, 1, 2, 2], vec![0, 1, 2]));
+
+    browser.open(&site.at(&format!("/messages/{id}"))).await;
+    browser.click("Replay").await;
+    browser.see("h1", "Replay 1 message?").await;
+    browser.submit("reason", "once more").await;
+    browser.see("#notice", "Replayed 1 message.").await;
+    site.db.wait_status(DONE, 6).await;
+    assert_eq!(mail.len() + points.len(), 10);
+    browser.assert_quiet().await;
+}
+
+#[tokio::test]
 async fn a_page_on_another_port_cannot_make_a_change() {
     let site = Site::new().await;
     let id = send(&site.queue, 1).await;

@@ -10,7 +10,7 @@ use crate::support::*;
 const FORM: &str = "application/x-www-form-urlencoded";
 const PATHS: &str = "/messages /messages/1 /messages/1/payload /search?q=1 /dead /keys /instances \
     /audit /change/close?id=1 /jobs/1 /assets/app.js /api/stats /api/history /api/messages \
-    /api/messages/1 /api/find?key=a /api/dead /api/keys /api/instances /api/audit \
+    /api/messages/1 /api/find?key=a /api/dead /api/keys /api/schedules /api/instances /api/audit \
     /api/change/close /unknown";
 
 #[tokio::test]

@@ -111,3 +111,23 @@ async fn priority_expiry_limits_and_schedules_are_shown() {
     }
     assert_eq!(site.json("/api/schedules").await[0]["zone"], "Europe/Berlin");
 }
+
+#[tokio::test]
+async fn totals_say_that_they_count_a_message_in_each_group() {
+    const NOTE: &str = "counts once in each group";
+    let site = Site::new().await;
+    site.queue.declare(&JOBS, ["a", "b"]).await.unwrap();
+    send_all(&site.queue, [Outgoing::new(&1).delay(HOUR)]).await;
+    let both = site.text("").await;
+    assert!(both.contains("<strong>2</strong>") && both.contains(NOTE));
+    let one = site.text("?topic=jobs&group=a").await;
+    assert!(one.contains("<strong>1</strong>") && !one.contains(NOTE));
+}
+
+#[tokio::test]
+async fn a_change_to_more_than_is_counted_says_at_least() {
+    let site = Site::new().await;
+    site.db.plant(100_001, "topic, payload", "'jobs', ''").await;
+    let page = site.text("/change/close?status=pending").await;
+    assert!(page.contains("Close at least 100,000 messages?"), "{page}");
+}

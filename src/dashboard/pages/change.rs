@@ -10,10 +10,11 @@ use serde::Deserialize;
 use super::{Answer, Visitor, render};
 use crate::admin::{Outcome, Status};
 use crate::dashboard::App;
-use crate::dashboard::action::{Action, Notice, Order};
+use crate::dashboard::action::{Action, Order};
 use crate::dashboard::api::{ActionPath, IdPath};
-use crate::dashboard::guard::{see_other, set_cookie};
+use crate::dashboard::headers::{see_other, set_cookie};
 use crate::dashboard::jobs::{Job, Progress};
+use crate::dashboard::notice::Notice;
 use crate::dashboard::problem::Problem;
 use crate::dashboard::query::{self, Selection};
 use crate::dashboard::show::*;
@@ -43,12 +44,13 @@ struct Confirm {
 
 impl Confirm {
     fn is_idle(&self) -> bool {
-        self.would.is_some_and(|would| would.changed == 0)
+        self.would.is_some_and(|would| would.changed == 0 && !would.capped)
     }
 
     fn title(&self) -> String {
         let Order { action, filter, .. } = &self.order;
         let object = match self.would {
+            Some(would) if would.capped => format!("at least {}", would.changed.of("message")),
             Some(would) => would.changed.of("message"),
             None if *action == Action::RemoveGroup => return action.label().into(),
             None => if filter.group.is_some() { "group" } else { "topic" }.into(),

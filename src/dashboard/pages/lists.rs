@@ -29,7 +29,7 @@ pub(super) async fn dead(State(app): App, Extension(v): Visitor) -> Answer {
     /// Errors with a word of their own in each can make as many lots as there are dead letters.
     const MOST_LOTS: usize = 200;
     let mut errors = app.admin.dead_by_error().await?;
-    let total = errors.iter().fold(Count::default(), |sum, error| sum + error.count);
+    let total = errors.iter().map(|error| error.count).sum();
     let hidden = errors.len().saturating_sub(MOST_LOTS) as u64;
     errors.truncate(MOST_LOTS);
     render(Dead { v, errors, hidden, total, all: Filter::new().status(Status::Dead) })

@@ -10,7 +10,7 @@ use crate::Error;
 use crate::admin::{Entry, Filter, MessageInfo, Status};
 use crate::dashboard::App;
 use crate::dashboard::action::Action;
-use crate::dashboard::guard::see_other;
+use crate::dashboard::headers::see_other;
 use crate::dashboard::query::{self, Pairs, Selection};
 use crate::dashboard::show::*;
 use crate::dashboard::visit::Visit;

@@ -1,5 +1,7 @@
 //! The overview, of everything or of one topic or group.
 
+use std::borrow::Borrow;
+
 use askama::Template;
 use axum::Extension;
 use axum::extract::{Query, State};
@@ -61,10 +63,10 @@ impl Measure {
     }
 
     fn total(&self, rows: &[GroupStats]) -> Count {
-        rows.iter().map(self.count).fold(Count::default(), |sum, count| sum + count)
+        rows.iter().map(self.count).sum()
     }
 
-    fn narrow(&self, filter: impl std::borrow::Borrow<Filter>) -> Filter {
+    fn narrow(&self, filter: impl Borrow<Filter>) -> Filter {
         filter.borrow().clone().status(self.status)
     }
 }
@@ -88,6 +90,11 @@ impl Overview {
         [(15, "15 min"), (60, "1 h"), (360, "6 h"), (1440, "24 h")].map(|(minutes, label)| {
             (self.v.link_with("/", &self.scope, "minutes", minutes), label, minutes == self.minutes)
         })
+    }
+
+    /// The totals then count a message once for each group. The rows are in the order of their topics.
+    fn shares_a_topic(&self) -> bool {
+        self.rows.windows(2).any(|pair| pair[0].topic == pair[1].topic)
     }
 
     /// The tone and the word for how a group stands.
