@@ -147,3 +147,10 @@ async fn priority_expiry_limits_and_schedules_are_shown() {
     fixture.run("remove-schedule nightly --reason unused").await.fails(3, "no schedule");
     assert_eq!(fixture.json("audit").await[0]["action"], "remove schedule");
 }
+
+#[tokio::test]
+async fn a_preview_that_is_cut_inside_a_character_says_that_it_is_cut() {
+    let f = Fixture::new().await;
+    f.send([message("x".repeat(199) + "é")]).await;
+    has(&f.run("list").await.ok(), &["x\u{fffd}…"]);
+}

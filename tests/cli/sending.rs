@@ -120,3 +120,21 @@ async fn lines_are_stored_as_they_come_and_a_kill_sends_none() {
     child.kill().await.unwrap();
     in_time(until(|rows| rows == 0)).await;
 }
+
+#[tokio::test]
+async fn a_slow_send_purges_nothing() {
+    let f = Fixture::new().await;
+    f.handle([message("ok")]).await;
+    f.queue.shutdown().await;
+    let expire = sqlx::query("UPDATE mq_message SET updated_at = '2020-01-01'");
+    expire.execute(f.db.pool()).await.unwrap();
+
+    let mut child = f.command("send jobs").spawn().unwrap();
+    let mut input = child.stdin.take().unwrap();
+    // A queue makes its first purge after a second.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    input.write_all(b"1\n").await.unwrap();
+    drop(input);
+    finish(child).await.ok();
+    assert_eq!(f.statuses().await, [2, 0]);
+}

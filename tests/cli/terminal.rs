@@ -69,4 +69,8 @@ async fn output_fits_a_terminal_and_cannot_steer_it() {
     let (code, screen) = on_terminal(&f, "send jobs", "1\n\u{4}").await;
     assert_eq!(code, Some(0), "{screen}");
     assert_eq!(f.statuses().await, [3, 0]);
+    assert!(screen.contains("Ctrl-D"), "{screen}");
+    // Like a named pipe, it has no size, and yet nobody types it.
+    let (_, screen) = on_terminal(&f, "send jobs /dev/null", "").await;
+    assert!(screen.contains("Sent nothing") && !screen.contains("Ctrl-D"), "{screen}");
 }

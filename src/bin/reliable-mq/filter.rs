@@ -3,21 +3,36 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use reliable_mq::admin::{Admin, Filter, Status};
+use reliable_mq::admin::{Admin, ErrorGroup, Filter, Status};
 
 use crate::output::safe;
 use crate::parse;
 use crate::problem::{Exit, Result};
 
 #[derive(clap::Args, Default, PartialEq)]
-#[command(next_help_heading = "Filters")]
-pub(crate) struct FilterArgs {
+pub(crate) struct Scope {
     /// Only this topic
     #[arg(short, long)]
-    topic: Option<String>,
+    pub(crate) topic: Option<String>,
     /// Only this group
     #[arg(short, long)]
-    group: Option<String>,
+    pub(crate) group: Option<String>,
+}
+
+impl Scope {
+    pub(crate) async fn dead_by_error(&self, admin: &Admin) -> Result<Vec<ErrorGroup>> {
+        let mut lots = admin.dead_by_error().await?;
+        lots.retain(|lot| self.topic.as_ref().is_none_or(|topic| *topic == lot.topic));
+        lots.retain(|lot| self.group.is_none() || self.group == lot.group);
+        Ok(lots)
+    }
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Filters")]
+pub(crate) struct FilterArgs {
+    #[command(flatten)]
+    scope: Scope,
     /// Only this status
     #[arg(short, long, value_parser = parse::status())]
     status: Option<Status>,
@@ -42,27 +57,24 @@ impl FilterArgs {
 
     pub(crate) async fn resolve(self, admin: &Admin) -> Result<Filter> {
         let mut filter = Filter::new();
-        filter.topic = self.topic;
-        filter.group = self.group;
         filter.status = self.status;
         filter.ordering_key = self.ordering_key;
         filter.since = self.since;
         filter.until = self.until;
         filter.error = match self.error {
             Some(text) if self.status.is_none_or(|status| status == Status::Dead) => {
-                Some(whole_pattern(admin, &filter, text).await?)
+                Some(whole_pattern(self.scope.dead_by_error(admin).await?, text)?)
             }
             text => text,
         };
+        filter.topic = self.scope.topic;
+        filter.group = self.scope.group;
         Ok(filter)
     }
 }
 
 /// A pattern can be 200 characters over several lines, which nobody wants to type.
-async fn whole_pattern(admin: &Admin, filter: &Filter, text: String) -> Result<String> {
-    let mut lots = admin.dead_by_error().await?;
-    lots.retain(|lot| filter.topic.as_ref().is_none_or(|topic| *topic == lot.topic));
-    lots.retain(|lot| filter.group.is_none() || filter.group == lot.group);
+fn whole_pattern(lots: Vec<ErrorGroup>, text: String) -> Result<String> {
     let mut patterns: BTreeSet<String> = lots.into_iter().map(|lot| lot.pattern).collect();
     let part = safe::line(&text);
     patterns.retain(|pattern| safe::line(pattern).contains(&part));

@@ -9,7 +9,7 @@ use super::Context;
 use crate::confirm::{Author, confirm};
 use crate::filter::FilterArgs;
 use crate::output::human::counted;
-use crate::output::{Out, progress};
+use crate::output::{self, Out, progress};
 use crate::problem::{Exit, Problem, Result};
 
 #[derive(clap::Args)]
@@ -100,7 +100,7 @@ impl Plan<'_> {
                 Err(problem)
                     if ids.len() > 1 && matches!(problem.exit, Exit::NotFound | Exit::Refused) =>
                 {
-                    problem.print();
+                    output::error(&problem.text);
                     problems.push(problem.exit);
                 }
                 Err(problem) => return Err(problem),
@@ -117,16 +117,13 @@ impl Plan<'_> {
         // Counting first is for a question or a progress bar, and a script with --yes has neither.
         if self.dry_run || !yes || stderr().is_terminal() {
             let found = self.count(&filter).await?;
-            if self.dry_run || found.changed == 0 {
+            if self.dry_run || (found.changed == 0 && !found.capped) {
                 return self.report(&filter, found);
             }
             if !yes {
-                confirm(&format!(
-                    "{verb} {} ({filter}) in {database}",
-                    counted(found.changed, "message")
-                ))?;
+                confirm(&format!("{verb} {} ({filter}) in {database}", how_many(found)))?;
             }
-            total = Some(found.changed + found.skipped);
+            total = (!found.capped).then_some(found.changed + found.skipped);
         }
         let outcome = self.apply(&filter, total).await?;
         self.report(&filter, outcome)
@@ -151,23 +148,27 @@ impl Plan<'_> {
             result = change => result.map_err(Problem::from),
             Ok(()) = tokio::signal::ctrl_c() => Err(Exit::Interrupted.because("interrupted")),
         };
+        let advice = match self.action {
+            Action::Replay => "running it again also replays those that are done again",
+            Action::Resend | Action::Close => "run it again for the rest",
+        };
         result.map_err(|problem| match changed {
             0 => problem,
-            _ => problem.and(&format!(
-                "At least {} changed: run it again for the rest",
-                counted(changed, "message")
-            )),
+            _ => {
+                problem.and(&format!("At least {} changed: {advice}", counted(changed, "message")))
+            }
         })
     }
 
-    fn report(&self, filter: &Filter, Outcome { changed, skipped, .. }: Outcome) -> Result {
+    fn report(&self, filter: &Filter, outcome: Outcome) -> Result {
+        let Outcome { changed, skipped, capped, .. } = outcome;
         let (verb, past, _) = self.action.words();
         let did = if self.dry_run { format!("Would {verb}") } else { past.into() };
         let mut sentence = match filter.id {
             Some(id) if changed + skipped == 1 => format!("{did} message {id}."),
             Some(id) => format!("{did} message {id} in {}.", counted(changed, "group")),
             None if changed + skipped == 0 => format!("No message matches {filter}."),
-            None => format!("{did} {} ({filter}).", counted(changed, "message")),
+            None => format!("{did} {} ({filter}).", how_many(outcome)),
         };
         if skipped > 0 {
             let noun = if filter.id.is_some() { "group" } else { "message" };
@@ -176,7 +177,15 @@ impl Plan<'_> {
                 counted(skipped, noun)
             );
         }
-        let object = json!({ "action": verb, "id": filter.id, "changed": changed, "skipped": skipped, "dry_run": self.dry_run });
+        let object = json!({
+            "action": verb, "id": filter.id, "dry_run": self.dry_run,
+            "changed": changed, "skipped": skipped, "capped": capped,
+        });
         self.out.result(object, &sentence)
     }
+}
+
+fn how_many(outcome: Outcome) -> String {
+    let least = if outcome.capped { "at least " } else { "" };
+    format!("{least}{}", counted(outcome.changed, "message"))
 }

@@ -3,7 +3,7 @@
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::Context;
+use super::{Cli, Context};
 use crate::problem::Result;
 
 #[derive(clap::Args)]
@@ -15,6 +15,6 @@ pub(crate) struct Args {
 pub(super) fn run(Context { out, .. }: &Context, args: Args) -> Result {
     // Into memory, because the generator panics on a closed pipe.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut crate::Cli::command(), "reliable-mq", &mut script);
+    clap_complete::generate(args.shell, &mut Cli::command(), "reliable-mq", &mut script);
     out.bytes(&script)
 }

@@ -3,25 +3,14 @@
 use reliable_mq::admin::ErrorGroup;
 
 use super::Context;
+use crate::filter::Scope;
 use crate::output::human;
 use crate::output::table::Column::{Number, Text, Wrapped};
 use crate::output::table::{Table, Tone, cell, count, optional};
 use crate::problem::Result;
 
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    /// Only this topic
-    #[arg(short, long)]
-    topic: Option<String>,
-    /// Only this group
-    #[arg(short, long)]
-    group: Option<String>,
-}
-
-pub(super) async fn run(Context { database, out }: &Context, args: Args) -> Result {
-    let mut lots = database.admin().await?.dead_by_error().await?;
-    lots.retain(|lot| args.topic.as_ref().is_none_or(|topic| *topic == lot.topic));
-    lots.retain(|lot| args.group.is_none() || args.group == lot.group);
+pub(super) async fn run(Context { database, out }: &Context, scope: Scope) -> Result {
+    let lots = scope.dead_by_error(database.admin().await?).await?;
     out.rows(&lots, table, "There are no dead letters.")?;
     if !lots.is_empty() {
         out.hint("Next: `show EXAMPLE`, then `resend` or `close` with --error 'part of the error'");

@@ -3,6 +3,7 @@
 use reliable_mq::admin::Minute;
 
 use super::Context;
+use crate::filter::Scope;
 use crate::output::human;
 use crate::output::table::Column::{Number, Text};
 use crate::output::table::{Table, Tone, cell, number};
@@ -12,21 +13,17 @@ const BAR_WIDTH: u128 = 30;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Only this topic
-    #[arg(short, long)]
-    topic: Option<String>,
-    /// Only this group
-    #[arg(short, long)]
-    group: Option<String>,
+    #[command(flatten)]
+    scope: Scope,
     /// How far back, up to a day
     #[arg(short, long, value_name = "N", default_value_t = 20)]
     minutes: u32,
 }
 
 pub(super) async fn run(Context { database, out }: &Context, args: Args) -> Result {
-    let admin = database.admin().await?;
-    let minutes = admin.history(args.topic.as_deref(), args.group.as_deref(), args.minutes).await?;
-    out.rows(&minutes, table, "Nothing was handled in that time.")
+    let (admin, Scope { topic, group }) = (database.admin().await?, args.scope);
+    let minutes = admin.history(topic.as_deref(), group.as_deref(), args.minutes).await?;
+    out.rows(&minutes, table, "")
 }
 
 fn table(minutes: &[Minute]) -> Table {

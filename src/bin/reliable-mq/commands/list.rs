@@ -138,7 +138,7 @@ fn holders(entries: &[Entry]) -> Table {
 }
 
 pub(super) fn preview(entry: &Entry) -> String {
-    let cut = entry.payload_bytes > entry.preview.len() as u64;
+    let cut = entry.payload_bytes > Entry::PREVIEW_BYTES;
     format!("{}{}", entry.preview, if cut { "…" } else { "" })
 }
 

@@ -19,17 +19,53 @@ mod stats;
 mod tail;
 
 use crate::database::Database;
+use crate::filter::Scope;
 use crate::output::Out;
 use crate::problem::Result;
 use change::Action;
 
-pub(crate) struct Context {
-    pub(crate) database: Database,
-    pub(crate) out: Out,
+const EXAMPLES: &str = "\
+Examples:
+  reliable-mq stats
+  reliable-mq show --key ORDER_CREATED:42
+  reliable-mq errors
+  reliable-mq resend --topic order.created --reason 'the provider is back'
+
+Exit codes: 0 done, 1 failed, 2 bad input, 3 not found, 4 refused, 5 database unusable,
+6 outcome of a commit unknown, 130 interrupted";
+
+/// Looks into a reliable-mq queue and changes it
+#[derive(clap::Parser)]
+#[command(name = "reliable-mq", version, after_help = EXAMPLES, max_term_width = 100)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Such as mysql://user:password@host/database
+    #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
+    #[arg(env = "DATABASE_URL", hide_env_values = true)]
+    database_url: Option<String>,
+    /// Print JSON, one object a line
+    #[arg(long, global = true, help_heading = "Global options")]
+    json: bool,
+}
+
+struct Context {
+    database: Database,
+    out: Out,
+}
+
+impl Cli {
+    pub(crate) async fn run(self) -> Result {
+        let (database, out) = (Database::new(self.database_url), Out { json: self.json });
+        let context = Context { database, out };
+        let result = self.command.run(&context).await;
+        context.database.disconnect().await;
+        result
+    }
 }
 
 #[derive(clap::Subcommand)]
-pub(crate) enum Command {
+enum Command {
     /// Count the messages of each topic and group
     Stats(stats::Args),
     /// List messages, the latest first
@@ -37,7 +73,7 @@ pub(crate) enum Command {
     /// Show one message, with its payload and its failures in each group
     Show(show::Args),
     /// Count dead letters by their error
-    Errors(errors::Args),
+    Errors(Scope),
     /// List the ordering keys that a dead letter holds up
     HeldKeys(list::Paging),
     /// Watch a topic's new messages without consuming them
@@ -86,7 +122,7 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    pub(crate) async fn run(self, context: &Context) -> Result {
+    async fn run(self, context: &Context) -> Result {
         match self {
             Self::Stats(args) => stats::run(context, args).await,
             Self::List(args) => list::list(context, args).await,

@@ -20,10 +20,6 @@ pub(crate) struct Out {
 }
 
 impl Out {
-    pub(crate) fn new(json: bool) -> Self {
-        Self { json }
-    }
-
     /// The caller has made them safe for a terminal.
     pub(crate) fn bytes(&self, bytes: &[u8]) -> Result {
         let mut stdout = stdout().lock();
@@ -85,11 +81,13 @@ pub(crate) fn note(text: &str) {
 }
 
 pub(crate) fn warn(text: &str) {
-    to_stderr(format_args!(
-        "{} {}",
-        style("warning:").yellow().bold().for_stderr(),
-        safe::line(text)
-    ));
+    let label = style("warning:").yellow().bold().for_stderr();
+    to_stderr(format_args!("{label} {}", safe::line(text)));
+}
+
+pub(crate) fn error(text: &str) {
+    let label = style("error:").red().bold().for_stderr();
+    to_stderr(format_args!("{label} {}", safe::line(&safe::without_passwords(text))));
 }
 
 /// `eprintln!` would panic on a closed pipe.

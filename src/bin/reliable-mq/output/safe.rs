@@ -1,4 +1,4 @@
-//! Text from the database, with nothing left in it that a terminal would obey.
+//! Text with nothing left in it that a terminal would obey, or that is secret.
 
 use std::fmt::Write;
 
@@ -27,4 +27,16 @@ pub(crate) fn line(text: &str) -> String {
 /// Keeps the line breaks.
 pub(crate) fn lines(text: &str) -> String {
     text.lines().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Hides the account of any URL that the program was given.
+pub(crate) fn without_passwords(text: &str) -> String {
+    let arguments = std::env::args_os().chain(std::env::var_os("DATABASE_URL"));
+    arguments.fold(text.to_owned(), |text, argument| {
+        let argument = argument.to_string_lossy();
+        match argument.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')) {
+            Some((account, _)) => text.replace(&format!("://{account}@"), "://***@"),
+            None => text,
+        }
+    })
 }

@@ -13,26 +13,26 @@ const MARGIN_BYTES: usize = 8;
 /// How much is quoted on each side of a mistake.
 const NEAR_CHARS: usize = 15;
 
-pub(crate) struct Line {
+pub(super) struct Line {
     /// Counts from 1, and counts blank lines, as an editor does.
-    pub(crate) number: u64,
-    pub(crate) json: String,
+    pub(super) number: u64,
+    pub(super) json: String,
 }
 
-pub(crate) struct Lines {
+pub(super) struct Lines {
     reader: Box<dyn BufRead + Send>,
     max_bytes: usize,
     number: u64,
     count: u64,
 }
 
-pub(crate) fn bad_line(number: u64, what: impl std::fmt::Display) -> Problem {
+pub(super) fn bad_line(number: u64, what: impl std::fmt::Display) -> Problem {
     Exit::BadInput.because(format!("line {number}: {what}"))
 }
 
 impl Lines {
     /// UTF-16 with a byte order mark, which PowerShell writes, becomes UTF-8.
-    pub(crate) fn new(source: impl Read + Send + 'static, max_bytes: usize) -> Self {
+    pub(super) fn new(source: impl Read + Send + 'static, max_bytes: usize) -> Self {
         // Makes the end final. A terminal would wait for more input after it.
         let source = source.chain(std::io::empty());
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(source);
@@ -45,12 +45,12 @@ impl Lines {
     }
 
     /// How many lines [`read`](Self::read) has returned.
-    pub(crate) fn count(&self) -> u64 {
+    pub(super) fn count(&self) -> u64 {
         self.count
     }
 
     /// The next line that is not blank, without its ending.
-    pub(crate) fn read(&mut self) -> Result<Option<Line>> {
+    pub(super) fn read(&mut self) -> Result<Option<Line>> {
         loop {
             self.number += 1;
             let (number, limit) = (self.number, self.max_bytes + MARGIN_BYTES);

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde_json::value::RawValue;
 
 #[derive(Clone)]
-pub(crate) struct Template {
+pub(super) struct Template {
     /// Each field, with the text before it.
     fields: Vec<(String, String)>,
     end: String,
@@ -28,11 +28,11 @@ impl FromStr for Template {
 }
 
 impl Template {
-    pub(crate) fn is_constant(&self) -> bool {
+    pub(super) fn is_constant(&self) -> bool {
         self.fields.is_empty()
     }
 
-    pub(crate) fn fill(&self, json: &str) -> Result<String, String> {
+    pub(super) fn fill(&self, json: &str) -> Result<String, String> {
         let mut key = String::new();
         for (before, path) in &self.fields {
             let missing = || format!("the key needs a string or a number in the field {path:?}");
