@@ -6,13 +6,14 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::maybe_done;
 use lapin::options::BasicPublishOptions;
-use lapin::protocol::{AMQPErrorKind, AMQPSoftError, basic};
+use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::{BasicProperties, Confirmation, ErrorKind};
+use lapin::{BasicProperties, Channel, Confirmation, Connection, ErrorKind};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::broker::PATIENCE;
-use super::publisher::Session;
+use super::broker::{PATIENCE, ask};
+use super::outbound::{Publication, encode};
 
 /// The bytes of a header frame besides the properties.
 const FRAME_OVERHEAD: usize = 20;
@@ -22,29 +23,48 @@ const MOST_BESIDES_HEADERS: usize = 10 * 256 + 16;
 const LONGEST_SEARCH: Duration = Duration::from_secs(60);
 /// A quorum queue nacks while it starts or elects a leader, which takes less than this.
 const SECOND_TRY_AFTER: Duration = Duration::from_secs(1);
-const NACKED: &str = "the broker refused it with a nack: a queue is full or has failed";
 
-#[derive(Debug)]
-pub(super) struct Publication {
-    pub(super) exchange: ShortString,
-    pub(super) routing_key: ShortString,
-    pub(super) properties: BasicProperties,
-    pub(super) body: Vec<u8>,
+/// One connection, and its channels that no batch is using.
+pub(super) struct Session {
+    pub(super) connection: Connection,
+    idle: Mutex<Vec<Channel>>,
 }
 
-#[derive(Clone, Debug)]
+impl Session {
+    pub(super) fn new(connection: Connection) -> Self {
+        Self { connection, idle: Mutex::default() }
+    }
+
+    /// A batch has its channel to itself, so every return and every error on it is the batch's own.
+    async fn channel(&self) -> Result<Channel, String> {
+        let idle =
+            std::iter::from_fn(|| self.idle.lock().pop()).find(|idle| idle.status().connected());
+        if let Some(channel) = idle {
+            return Ok(channel);
+        }
+        let open = async {
+            let channel = self.connection.create_channel().await?;
+            channel.confirm_select(Default::default()).await.map(|()| channel)
+        };
+        ask("cannot open a channel", open).await
+    }
+
+    /// Only for a channel with no confirm outstanding.
+    fn give_back(&self, channel: Channel) {
+        self.idle.lock().push(channel);
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
     /// Confirmed, and not returned.
     Sent,
+    /// A queue would not take it, which may pass in a moment.
+    Nacked,
     /// The broker would not take this message.
     Refused(String),
     /// The broker may or may not have it.
     Unknown(String),
-}
-
-/// The properties as they go on the wire.
-pub(super) fn encode(properties: &BasicProperties) -> Option<Vec<u8>> {
-    Some(basic::gen_properties(properties)(Vec::new().into()).ok()?.write)
 }
 
 /// Properties that do not fit in one frame would close the connection.
@@ -63,32 +83,36 @@ fn fit(properties: &BasicProperties, frame: usize) -> bool {
 }
 
 pub(super) async fn publish(session: &Session, all: &[&Publication]) -> Vec<Fate> {
-    let mut fates = publish_once(session, all).await;
-    let is_nack = |fate: &Fate| matches!(fate, Fate::Refused(reason) if reason == NACKED);
-    let (places, nacked): (Vec<&mut Fate>, Vec<&Publication>) =
-        fates.iter_mut().zip(all).filter(|(fate, _)| is_nack(fate)).unzip();
-    if !nacked.is_empty() {
+    let frame = session.connection.configuration().frame_max() as usize;
+    let unsent = |each: &&Publication| match fit(&each.properties, frame) {
+        true => Fate::Unknown(String::new()),
+        false => Fate::Refused(format!("the headers do not fit in a frame of {frame} bytes")),
+    };
+    let mut fates: Vec<Fate> = all.iter().map(unsent).collect();
+    publish_those(session, all, &mut fates, |fate| matches!(fate, Fate::Unknown(_))).await;
+    if fates.contains(&Fate::Nacked) {
         sleep(SECOND_TRY_AFTER).await;
-        let again = publish_once(session, &nacked).await;
-        places.into_iter().zip(again).for_each(|(place, fate)| *place = fate);
+        publish_those(session, all, &mut fates, |fate| *fate == Fate::Nacked).await;
     }
     fates
 }
 
-async fn publish_once(session: &Session, all: &[&Publication]) -> Vec<Fate> {
-    let frame = session.connection.configuration().frame_max() as usize;
-    let (places, batch): (Vec<usize>, Vec<&Publication>) =
-        all.iter().copied().enumerate().filter(|(_, each)| fit(&each.properties, frame)).unzip();
-
+/// Publishes those whose fate so far is `chosen`, and replaces that fate.
+async fn publish_those(
+    session: &Session,
+    all: &[&Publication],
+    fates: &mut [Fate],
+    chosen: fn(&Fate) -> bool,
+) {
+    let (places, batch): (Vec<&mut Fate>, Vec<&Publication>) =
+        fates.iter_mut().zip(all).filter(|(fate, _)| chosen(fate)).unzip();
     let (mut found, closed) = attempt(session, &batch).await;
     if closed.is_some() {
         find_culprits(session, &batch, &mut found).await;
     }
-    let mut found = places.into_iter().zip(found).peekable();
-    let too_large = || Fate::Refused(format!("the headers do not fit in a frame of {frame} bytes"));
-    let fate =
-        |place| found.next_if(|(at, _)| *at == place).map_or_else(too_large, |(_, fate)| fate);
-    (0..all.len()).map(fate).collect()
+    for (place, fate) in places.into_iter().zip(found) {
+        *place = fate;
+    }
 }
 
 /// One message closed the channel and so failed its neighbours. Each now goes alone.
@@ -234,7 +258,7 @@ fn judge<'a>(
     let fate = |(name, answer): (Name<'a>, &Answer)| match (returns.get(&name), answer) {
         (Some(reason), _) => Fate::Refused(reason.clone()),
         (None, Answer::None(reason)) => Fate::Unknown(reason.clone()),
-        (None, Answer::Confirm { acknowledged: false, .. }) => Fate::Refused(NACKED.into()),
+        (None, Answer::Confirm { acknowledged: false, .. }) => Fate::Nacked,
         // Its own return may have been waiting for a confirm that never came.
         (None, Answer::Confirm { with_return: true, .. }) if !complete => {
             Fate::Unknown("the channel ended before every return was known".into())

@@ -1,45 +1,23 @@
-//! The broker's dead letters, kept as ours.
+//! Keeping a delivery as one of our dead letters.
 //!
-//! They are born dead, so their subscription runs only for one that an operator has resent. None is
-//! deduplicated: a message that dies again after a resend must show again.
+//! None is deduplicated: a message that dies again after a resend must show again.
 
-use std::sync::Arc;
-
-use async_trait::async_trait;
 use lapin::BasicProperties;
 use lapin::message::Delivery;
-use lapin::protocol::basic::parse_properties;
-use lapin::types::{AMQPValue, FieldTable};
+use lapin::types::{AMQPValue, FieldTable, MAX_SHORT_STRING_LENGTH};
 
-use super::bridge::Shared;
-use super::confirm::{Publication, encode};
-use super::forward;
 use super::inbound::{self, EXCHANGE, ROUTING_KEY, field, text};
-use super::listen::{Listener, Sink};
-use super::outbound::{self, ORIGIN, short};
-use super::publisher::postpone;
-use crate::store::Party;
-use crate::{Error, Failure, Message, Raw, Topic, Tx};
+use super::outbound::{self, ORIGIN, encode};
+use super::shared::Shared;
+use crate::{Error, Failure, Topic, Tx};
 
 /// Where it was found.
 const QUEUE: &str = "amqp-queue";
 /// The queue that a resend goes to. Without it, a resend takes the route of the first publish.
-const DIED_IN: &str = "amqp-died-in";
+pub(super) const DIED_IN: &str = "amqp-died-in";
 const BODY_BYTES: &str = "amqp-body-bytes";
 /// How much of a body that is too large shows as the payload.
 const PREVIEW_BYTES: usize = 1024;
-/// Small, because these bodies may be the largest that the broker takes.
-const PREFETCH: u16 = 20;
-
-pub(super) fn party(shared: &Shared) -> Party {
-    Party { topic: format!("{}.dead_letters", shared.name), group: shared.name.clone() }
-}
-
-pub(super) async fn collect(shared: &Arc<Shared>, queue: String) -> Result<(), Error> {
-    let sink = Collector { shared: shared.clone(), queue: queue.clone() };
-    let shared = shared.clone();
-    Listener { shared, queue, prefetch: PREFETCH, rejects: false, sink }.start().await.map(drop)
-}
 
 /// How a delivery came to be a dead letter.
 struct Death {
@@ -83,20 +61,17 @@ impl Death {
     }
 }
 
-struct Collector {
-    shared: Arc<Shared>,
-    queue: String,
-}
-
-#[async_trait]
-impl Sink for Collector {
-    async fn store(&self, deliveries: &[Delivery]) -> Result<Vec<Option<String>>, Error> {
-        let mut tx = self.shared.queue.begin().await?;
-        for delivery in deliveries {
-            keep(&self.shared, &mut tx, &self.queue, delivery, Death::of(delivery)).await?;
-        }
-        tx.commit().await.map(|()| vec![None; deliveries.len()])
+/// Keeps the deliveries of a dead-letter queue, or of an alternate exchange's queue.
+pub(super) async fn keep_all(
+    shared: &Shared,
+    queue: &str,
+    deliveries: &[Delivery],
+) -> Result<(), Error> {
+    let mut tx = shared.queue.begin().await?;
+    for delivery in deliveries {
+        keep(shared, &mut tx, queue, delivery, Death::of(delivery)).await?;
     }
+    tx.commit().await
 }
 
 /// Keeps a delivery that its own listener cannot store.
@@ -121,10 +96,10 @@ async fn keep(
     delivery: &Delivery,
     death: Death,
 ) -> Result<(), Error> {
-    let (party, body) = (party(shared), &delivery.data[..]);
+    let (party, body) = (shared.dead_letters(), &delivery.data[..]);
     let topic = Topic::parse(&party.topic)?;
     // A record of a death can be forged, so its names are of any length.
-    let clip = |text: &str| text[..text.floor_char_boundary(255)].to_owned();
+    let clip = |text: &str| text[..text.floor_char_boundary(MAX_SHORT_STRING_LENGTH)].to_owned();
     let mut envelope = inbound::envelope(delivery);
     envelope.extend([
         (QUEUE.to_owned(), queue.to_owned()),
@@ -192,38 +167,4 @@ fn for_resend(delivery: &Delivery, origin: &str) -> BasicProperties {
         app_id with_app_id,
     }
     new.with_headers(headers)
-}
-
-pub(super) async fn serve_resends(shared: &Arc<Shared>) -> Result<(), Error> {
-    let subscribe = || async {
-        let (party, bridge) = (party(shared), shared.clone());
-        let handler = move |message| async move {
-            let publication = prepare(&bridge, message).await;
-            bridge.publisher().send(vec![publication]).await.into_iter().collect()
-        };
-        forward::subscription(shared, &party)?.handle(handler).await.map(|()| shared.adopt(party))
-    };
-    shared.resending.get_or_try_init(subscribe).await.copied()
-}
-
-async fn prepare(shared: &Shared, message: Message<Raw>) -> Result<Publication, Failure> {
-    let parcel = shared.store.parcel(message.id).await;
-    let parcel =
-        parcel.map_err(|error| postpone(format!("its properties cannot be read: {error}")))?;
-    let foreign =
-        || Failure::permanent("the bridge did not store this message, so it has no route");
-    let (properties, overflow) = parcel.ok_or_else(foreign)?;
-    let (_, properties) = parse_properties(&properties[..]).map_err(|_| foreign())?;
-    let header = |name| message.headers.get(name).map(String::as_str);
-    // Through the exchange, every other bound queue would get it a second time.
-    let (exchange, routing_key) = match header(DIED_IN) {
-        Some(queue) => ("", queue),
-        None => header(EXCHANGE).zip(header(ROUTING_KEY)).ok_or_else(foreign)?,
-    };
-    Ok(Publication {
-        exchange: short("exchange name", exchange)?,
-        routing_key: short("routing key", routing_key)?,
-        properties,
-        body: if overflow.is_empty() { message.payload.0 } else { overflow },
-    })
 }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lapin::message::Delivery;
 
-use super::bridge::Shared;
+use super::shared::Shared;
 use super::listen::{Listener, PREFETCH, Sink};
 use super::receipt::Request;
 use super::{inbound, report};
@@ -110,7 +110,7 @@ impl Sink for Feed {
         let mut tx = self.shared.queue.begin().await?;
         let results = self.send(&mut tx, deliveries).await?;
         if let Some(party) = &self.reporter {
-            let topic = report::party(&self.shared).topic;
+            let topic = self.shared.receipts().topic;
             let (mut debts, mut refusals) = (Vec::new(), Vec::new());
             for (delivery, result) in deliveries.iter().zip(&results) {
                 let Some(request) = Request::of(delivery) else { continue };

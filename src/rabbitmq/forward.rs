@@ -11,17 +11,13 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use lapin::types::FieldTable;
 
-use super::bridge::Shared;
-use super::confirm::Publication;
-use super::outbound::{self, JSON, short};
+use super::shared::{BATCH, Shared};
+use super::outbound::{self, JSON, Publication, short};
 use super::publisher::postpone;
 use super::{Forwarder, Receipts, receipt, track};
 use crate::limits::check_bytes;
 use crate::store::{Party, Trip};
 use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder, Topic};
-
-pub(super) const BATCH: usize = 500;
-const BATCHES_IN_FLIGHT: usize = 4;
 
 type Route = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
 type Options = Box<dyn FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send>;
@@ -44,13 +40,6 @@ struct Forward {
     route: Route,
     content_type: String,
     receipts: Option<Receipts>,
-}
-
-/// A subscription that publishes, with the bridge's defaults.
-pub(super) fn subscription(shared: &Shared, party: &Party) -> Result<SubscribeBuilder<Raw>, Error> {
-    let steps = [1, 5, 10, 30, 60].map(|minutes| Duration::from_secs(minutes * 60));
-    let subscription = shared.queue.subscribe(&Topic::parse(&party.topic)?).group(&party.group);
-    Ok(subscription.retry(steps).timeout(Duration::from_secs(300)).concurrency(BATCHES_IN_FLIGHT))
 }
 
 impl<T: Decode> ForwardBuilder<T> {
@@ -140,11 +129,11 @@ impl<T: Decode> ForwardBuilder<T> {
         receipts.iter().try_for_each(Receipts::check)?;
 
         let with = |subscription, options: Options| options(subscription);
-        let subscription = self.options.into_iter().fold(subscription(shared, party)?, with);
+        let subscription = self.options.into_iter().fold(shared.subscribe(party)?, with);
         let handler = forward.clone();
         let handler = move |messages| async move { handler.handle(messages).await };
         subscription.group(&party.group).handle_batch_each(BATCH, Duration::ZERO, handler).await?;
-        shared.adopt(party.clone());
+        shared.adopt(party.clone()).await?;
         shared.publisher();
         if let Some(receipts) = receipts {
             track::start(shared, party, receipts).await?;

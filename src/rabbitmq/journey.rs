@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::bridge::Shared;
+use super::shared::Shared;
 use crate::Error;
 use crate::admin::{By, Filter, GroupState, MessageInfo, Status};
 use crate::limits::check_count;

@@ -7,6 +7,8 @@ use serde::Serialize;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use crate::Error;
+use crate::failure::describe;
 use crate::pulse::Throttle;
 
 const STARTING: &str = "it is starting";
@@ -94,6 +96,19 @@ impl Link {
         let lasted = self.state.lock().since.elapsed();
         let wait = (lasted / 4).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
         tokio::time::sleep(wait.mul_f64(0.75 + fastrand::f64() / 2.0)).await;
+    }
+
+    /// Records a loop's round, which says whether more work waits, and sleeps until the next.
+    pub(super) async fn pace(&self, round: Result<bool, Error>, interval: Duration) {
+        match round {
+            Ok(more) => {
+                self.up();
+                if !more {
+                    tokio::time::sleep(interval).await;
+                }
+            }
+            Err(error) => self.back_off(describe(&error)).await,
+        }
     }
 
     /// Returns once it works or its first attempt has failed, or after `longest`.

@@ -10,9 +10,9 @@ use lapin::options::{BasicAckOptions, BasicRejectOptions};
 use lapin::types::ShortString;
 use lapin::{Channel, Connection};
 
-use super::bridge::Shared;
+use super::shared::Shared;
 use super::broker::{self, ask};
-use super::dead_letters;
+use super::{dead_letters, resend};
 use super::link::Link;
 use crate::Error;
 use crate::failure::describe;
@@ -44,7 +44,7 @@ impl<S: Sink> Listener<S> {
         self.shared.check_running()?;
         check_bytes("queue name", self.queue.len(), 1..=255)?;
         if !self.rejects {
-            dead_letters::serve_resends(&self.shared).await?;
+            resend::start(&self.shared).await?;
         }
         let link = self.shared.link(format!("consumer of {}", self.queue));
         self.shared.tasks.clone().spawn(self.run(link.clone()));

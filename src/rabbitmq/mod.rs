@@ -3,6 +3,7 @@
 
 mod bridge;
 mod broker;
+mod collect;
 mod confirm;
 mod dead_letters;
 mod dial;
@@ -17,6 +18,8 @@ mod publisher;
 mod receipt;
 mod repair;
 mod report;
+mod resend;
+mod shared;
 mod stream;
 mod topology;
 mod track;

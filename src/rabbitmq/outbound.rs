@@ -4,6 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use humantime_serde::re::humantime::format_rfc3339_micros;
 use lapin::BasicProperties;
+use lapin::protocol::basic::gen_properties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
 use crate::{Failure, Message, Raw};
@@ -15,6 +16,19 @@ pub(super) const CONTENT_TYPE: &str = "content-type";
 pub(super) const CONTENT_ENCODING: &str = "content-encoding";
 pub(super) const JSON: &str = "application/json";
 const PERSISTENT: u8 = 2;
+
+#[derive(Debug)]
+pub(super) struct Publication {
+    pub(super) exchange: ShortString,
+    pub(super) routing_key: ShortString,
+    pub(super) properties: BasicProperties,
+    pub(super) body: Vec<u8>,
+}
+
+/// The properties as they go on the wire.
+pub(super) fn encode(properties: &BasicProperties) -> Option<Vec<u8>> {
+    Some(gen_properties(properties)(Vec::new().into()).ok()?.write)
+}
 
 /// Trying again cannot change it.
 pub(super) fn short(what: &str, text: &str) -> Result<ShortString, Failure> {

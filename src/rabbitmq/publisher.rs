@@ -4,23 +4,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use lapin::{Channel, Connection, Event};
+use lapin::{Connection, Event};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
-use super::bridge::Shared;
-use super::broker::{self, ask};
-use super::confirm::{self, Fate, Publication};
+use super::broker::{self, Broker};
+use super::confirm::{self, Fate, Session};
 use super::link::Link;
+use super::outbound::Publication;
 use crate::Failure;
 
 /// How long a message waits before it meets an absent broker again.
 const POSTPONEMENT: Duration = Duration::from_secs(1);
+const NACKED: &str = "the broker refused it with a nack: a queue is full or has failed";
 /// In an outage a batch is held this long for each of its messages. That keeps a large backlog from
 /// going round and round in the database, and leaves a small one pending, where it can be closed.
 const HOLD: Duration = Duration::from_millis(10);
 /// And as long again for each of these, since the binary log repeats the payload in every round.
 const HOLD_BYTES: usize = 256;
 const LONGEST_HOLD: Duration = Duration::from_secs(45);
+/// How long a batch waits for the first attempt to connect.
+const FIRST_HOLD: Duration = Duration::from_secs(5);
 /// lapin has no event for some of the ways in which a connection ends.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -29,64 +33,35 @@ pub(super) struct Publisher {
     session: Mutex<Option<Arc<Session>>>,
 }
 
-/// One connection, and its channels that no batch is using.
-pub(super) struct Session {
-    pub(super) connection: Connection,
-    idle: Mutex<Vec<Channel>>,
-}
-
-impl Session {
-    /// A batch has its channel to itself, so every return and every error on it is the batch's own.
-    pub(super) async fn channel(&self) -> Result<Channel, String> {
-        let idle =
-            std::iter::from_fn(|| self.idle.lock().pop()).find(|idle| idle.status().connected());
-        if let Some(channel) = idle {
-            return Ok(channel);
-        }
-        let open = async {
-            let channel = self.connection.create_channel().await?;
-            channel.confirm_select(Default::default()).await.map(|()| channel)
-        };
-        ask("cannot open a channel", open).await
-    }
-
-    /// Only for a channel with no confirm outstanding.
-    pub(super) fn give_back(&self, channel: Channel) {
-        self.idle.lock().push(channel);
-    }
-}
-
 impl Publisher {
-    pub(super) fn start(shared: &Arc<Shared>) -> Arc<Self> {
-        let link = shared.link("publisher".into());
-        let publisher = Arc::new(Self { link, session: Mutex::default() });
-        let (this, bridge) = (publisher.clone(), shared.clone());
-        shared.tasks.spawn(async move {
-            bridge.hang_up.run_until_cancelled(this.stay_connected(&bridge)).await;
-            let session = this.session.lock().take();
-            if let Some(session) = session {
-                broker::close(&session.connection).await;
-            }
-        });
-        publisher
+    pub(super) fn new(link: Arc<Link>) -> Self {
+        Self { link, session: Mutex::default() }
     }
 
-    async fn stay_connected(&self, shared: &Shared) {
-        loop {
-            let problem = match shared.broker.connect(&format!("{} publisher", shared.origin)).await
-            {
-                Ok(connection) => self.watch(connection).await,
-                Err(problem) => problem,
-            };
-            *self.session.lock() = None;
-            self.link.back_off(problem).await;
+    /// Keeps a connection open until `hang_up`.
+    pub(super) async fn run(&self, broker: &Broker, origin: &str, hang_up: &CancellationToken) {
+        let name = format!("{origin} publisher");
+        let stay_connected = async {
+            loop {
+                let problem = match broker.connect(&name).await {
+                    Ok(connection) => self.watch(connection).await,
+                    Err(problem) => problem,
+                };
+                *self.session.lock() = None;
+                self.link.back_off(problem).await;
+            }
+        };
+        hang_up.run_until_cancelled(stay_connected).await;
+        let session = self.session.lock().take();
+        if let Some(session) = session {
+            broker::close(&session.connection).await;
         }
     }
 
     /// Offers the connection to batches until it is lost, and returns why it was.
     async fn watch(&self, connection: Connection) -> String {
         let mut events = Box::pin(connection.events_listener());
-        let session = Arc::new(Session { connection, idle: Mutex::default() });
+        let session = Arc::new(Session::new(connection));
         *self.session.lock() = Some(session.clone());
         let status = session.connection.status();
         let (mut alarm, mut cause) = (String::new(), String::new());
@@ -111,7 +86,7 @@ impl Publisher {
     pub(super) async fn session(&self, sizes: Vec<usize>) -> Result<Arc<Session>, Failure> {
         let weight: usize = sizes.iter().map(|bytes| 1 + bytes / HOLD_BYTES).sum();
         let hold = (HOLD * u32::try_from(weight).unwrap_or(u32::MAX)).min(LONGEST_HOLD);
-        self.link.recovery(if self.link.is_starting() { POSTPONEMENT * 5 } else { hold }).await;
+        self.link.recovery(if self.link.is_starting() { FIRST_HOLD } else { hold }).await;
         match (self.link.problem(), self.session.lock().clone()) {
             (None, Some(session)) => Ok(session),
             (problem, _) => Err(postpone(problem.unwrap_or("the broker is not connected".into()))),
@@ -129,6 +104,7 @@ impl Publisher {
         let outcome =
             |prepared: Result<Publication, Failure>| match prepared.map(|_| fates.next())? {
                 Some(Fate::Sent) => Ok(()),
+                Some(Fate::Nacked) => Err(NACKED.into()),
                 Some(Fate::Refused(reason)) => Err(reason.into()),
                 Some(Fate::Unknown(reason)) => Err(postpone(self.link.problem().unwrap_or(reason))),
                 None => Err(postpone("the broker gave no confirm".into())),
@@ -140,7 +116,7 @@ impl Publisher {
     pub(super) async fn is_answered(&self, probe: &Publication) -> bool {
         let session = self.session.lock().clone().filter(|_| self.link.problem().is_none());
         let Some(session) = session else { return false };
-        matches!(confirm::publish(&session, &[probe]).await[..], [Fate::Sent | Fate::Refused(_)])
+        !matches!(confirm::publish(&session, &[probe]).await[..], [Fate::Unknown(_)])
     }
 
     /// For messages that need nothing done between the connection's check and their publish.

@@ -7,9 +7,8 @@ use lapin::message::Delivery;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde::{Deserialize, Serialize};
 
-use super::confirm::Publication;
 use super::inbound::header;
-use super::outbound::set;
+use super::outbound::{Publication, set};
 use crate::store::{Arrival, Debt, Trip};
 use crate::time::Micros;
 use crate::{Failure, Sent};

@@ -167,7 +167,7 @@ mod tests {
     use lapin::types::{AMQPValue as V, DecimalValue, FieldTable};
 
     use super::*;
-    use crate::rabbitmq::confirm::encode;
+    use crate::rabbitmq::outbound::encode;
 
     /// The payload of a content header with every property and every kind of value.
     fn everything() -> Vec<u8> {

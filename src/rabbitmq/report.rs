@@ -8,15 +8,12 @@ use std::time::Duration;
 use humantime_serde::re::humantime::format_rfc3339_micros;
 use serde::{Deserialize, Serialize};
 
-use super::bridge::Shared;
-use super::confirm::Publication;
-use super::forward::{self, BATCH};
 use super::link::Link;
-use super::outbound::{self, JSON, short};
+use super::outbound::{self, JSON, Publication, short};
 use super::receipt::{Outcome, Receipt, Request};
+use super::shared::{BATCH, Shared};
 use crate::admin::{By, Filter, Status};
-use crate::failure::describe;
-use crate::store::{Owed, Party};
+use crate::store::Owed;
 use crate::{Error, Failure, Message, Raw};
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -28,20 +25,14 @@ struct Addressed {
     receipt: Receipt,
 }
 
-pub(super) fn party(shared: &Shared) -> Party {
-    Party { topic: format!("{}.receipts", shared.name), group: shared.name.clone() }
-}
-
 pub(super) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
     let start = || async {
-        let (party, bridge) = (party(shared), shared.clone());
+        let (party, bridge) = (shared.receipts(), shared.clone());
         let handler = move |messages: Vec<Message<Raw>>| async move {
             bridge.publisher().send(messages.iter().map(prepare).collect()).await
         };
-        forward::subscription(shared, &party)?
-            .handle_batch_each(BATCH, Duration::ZERO, handler)
-            .await?;
-        shared.adopt(party);
+        shared.subscribe(&party)?.handle_batch_each(BATCH, Duration::ZERO, handler).await?;
+        shared.adopt(party).await?;
         shared.publisher();
         shared.spawn(run(shared.clone(), shared.link("reporter".into())));
         Ok(())
@@ -63,15 +54,8 @@ fn prepare(message: &Message<Raw>) -> Result<Publication, Failure> {
 async fn run(shared: Arc<Shared>, link: Arc<Link>) {
     let mut cursor = 0;
     loop {
-        match run_once(&shared, &mut cursor).await {
-            Ok(paid) => {
-                link.up();
-                if paid < BATCH / 2 {
-                    tokio::time::sleep(INTERVAL).await;
-                }
-            }
-            Err(error) => link.back_off(describe(&error)).await,
-        }
+        let paid = run_once(&shared, &mut cursor).await;
+        link.pace(paid.map(|paid| paid >= BATCH / 2), INTERVAL).await;
     }
 }
 

@@ -6,19 +6,18 @@ use std::time::Duration;
 use async_trait::async_trait;
 use lapin::message::Delivery;
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
 
-use super::bridge::Shared;
-use super::confirm::Publication;
+use super::shared::Shared;
+use super::outbound::Publication;
 use super::link::Link;
 use super::listen::{Listener, PREFETCH, Sink};
 use super::{JourneyStatus, receipt};
 use crate::config::MILLISECOND;
-use crate::failure::describe;
 use crate::limits::{check_bytes, check_duration, check_name};
 use crate::store::{Departure, Party, Store, Trip};
 use crate::{Error, Topic};
 
+const SHORTEST_CHASE_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_CHASE_INTERVAL: Duration = Duration::from_secs(1);
 /// The most that receipts are given to catch up after an outage.
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(60);
@@ -103,8 +102,8 @@ pub(super) async fn start(
             max_republishes: receipts.max_republishes,
             catch_up: timeout.min(LONGEST_CATCH_UP),
         };
-        shared
-            .spawn(chaser.run(link, (timeout / 4).clamp(MILLISECOND * 50, LONGEST_CHASE_INTERVAL)));
+        let interval = (timeout / 4).clamp(SHORTEST_CHASE_INTERVAL, LONGEST_CHASE_INTERVAL);
+        shared.spawn(chaser.run(link, interval));
     }
     Ok(())
 }
@@ -142,20 +141,12 @@ struct Chaser {
 impl Chaser {
     async fn run(self, link: Arc<Link>, interval: Duration) {
         loop {
-            match self.run_once().await {
-                Ok(more) => {
-                    link.up();
-                    if !more {
-                        sleep(interval).await;
-                    }
-                }
-                Err(error) => link.back_off(describe(&error)).await,
-            }
+            link.pace(self.run_once().await, interval).await;
         }
     }
 
     /// Returns whether more may be overdue.
-    async fn run_once(&self) -> sqlx::Result<bool> {
+    async fn run_once(&self) -> Result<bool, Error> {
         let Self { shared, party, .. } = self;
         // The broker tells of an alarm only to those who publish. Probing starts ahead of a timeout,
         // so that an alarm which ends just before it is noticed too.

@@ -1,0 +1,156 @@
+//! What the parts of one bridge have in common, and how they end together.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::broker::Broker;
+use super::link::{BridgeHealth, Link};
+use super::publisher::Publisher;
+use crate::store::{Party, Store};
+use crate::{Error, Queue, Raw, SubscribeBuilder, Topic};
+
+/// The most messages in one publish.
+pub(super) const BATCH: usize = 500;
+const BATCHES_IN_FLIGHT: usize = 4;
+const RETRY_MINUTES: [u64; 5] = [1, 5, 10, 30, 60];
+const HANDLER_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub(super) struct Shared {
+    pub(super) queue: Queue,
+    pub(super) store: Arc<Store>,
+    pub(super) broker: Broker,
+    pub(super) name: String,
+    /// Of the database.
+    pub(super) origin: String,
+    /// Ends consumers and loops.
+    pub(super) stop: CancellationToken,
+    pub(super) tasks: TaskTracker,
+    pub(super) resending: OnceCell<()>,
+    pub(super) reporting: OnceCell<()>,
+    /// Ends the publisher, once no handler needs it.
+    hang_up: CancellationToken,
+    publisher: OnceLock<Arc<Publisher>>,
+    links: Mutex<Vec<Arc<Link>>>,
+    subscriptions: Mutex<Vec<Party>>,
+}
+
+impl Shared {
+    pub(super) async fn start(
+        queue: Queue,
+        name: String,
+        broker: Broker,
+    ) -> Result<Arc<Self>, Error> {
+        let store = queue.admin().store;
+        let shared = Arc::new(Self {
+            origin: store.origin().await?,
+            stop: queue.stopping(),
+            queue,
+            store,
+            broker,
+            name,
+            tasks: TaskTracker::new(),
+            resending: OnceCell::new(),
+            reporting: OnceCell::new(),
+            hang_up: CancellationToken::new(),
+            publisher: OnceLock::new(),
+            links: Mutex::default(),
+            subscriptions: Mutex::default(),
+        });
+        shared.tasks.spawn(shared.clone().wind_down());
+        shared.tasks.close();
+        Ok(shared)
+    }
+
+    /// Where the broker's dead letters are kept.
+    pub(super) fn dead_letters(&self) -> Party {
+        Party { topic: format!("{}.dead_letters", self.name), group: self.name.clone() }
+    }
+
+    /// Where receipts wait to be published.
+    pub(super) fn receipts(&self) -> Party {
+        Party { topic: format!("{}.receipts", self.name), group: self.name.clone() }
+    }
+
+    pub(super) fn check_running(&self) -> Result<(), Error> {
+        if self.stop.is_cancelled() { Err(Error::ShutDown) } else { Ok(()) }
+    }
+
+    pub(super) fn link(&self, name: String) -> Arc<Link> {
+        let link = Arc::new(Link::new(name));
+        self.links.lock().push(link.clone());
+        link
+    }
+
+    pub(super) fn health(&self) -> BridgeHealth {
+        let links: Vec<_> = self.links.lock().iter().map(|link| link.health()).collect();
+        let working = links.iter().all(|link| link.problem.is_none());
+        BridgeHealth { healthy: working && !self.stop.is_cancelled(), links }
+    }
+
+    /// Connects at the first call.
+    pub(super) fn publisher(self: &Arc<Self>) -> &Publisher {
+        self.publisher.get_or_init(|| {
+            let publisher = Arc::new(Publisher::new(self.link("publisher".into())));
+            let (running, shared) = (publisher.clone(), self.clone());
+            self.tasks.spawn(async move {
+                running.run(&shared.broker, &shared.origin, &shared.hang_up).await;
+            });
+            publisher
+        })
+    }
+
+    /// Runs `work` until the bridge stops.
+    pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(work));
+    }
+
+    /// A subscription that publishes, with the bridge's defaults.
+    pub(super) fn subscribe(&self, party: &Party) -> Result<SubscribeBuilder<Raw>, Error> {
+        let subscription = self.queue.subscribe(&Topic::parse(&party.topic)?).group(&party.group);
+        let steps = RETRY_MINUTES.map(Duration::from_mins);
+        Ok(subscription.retry(steps).timeout(HANDLER_TIMEOUT).concurrency(BATCHES_IN_FLIGHT))
+    }
+
+    /// Has a subscription that has begun end with the bridge.
+    pub(super) async fn adopt(&self, party: Party) -> Result<(), Error> {
+        self.subscriptions.lock().push(party);
+        // Left running, it would go on claiming messages that it can never publish.
+        if self.stop.is_cancelled() {
+            self.unsubscribe().await;
+            return Err(Error::ShutDown);
+        }
+        Ok(())
+    }
+
+    async fn unsubscribe(&self) {
+        let parties = std::mem::take(&mut *self.subscriptions.lock());
+        let end = async |Party { topic, group }| {
+            if let Ok(topic) = Topic::<Raw>::parse(topic) {
+                self.queue.unsubscribe(&topic, &group).await;
+            }
+        };
+        join_all(parties.into_iter().map(end)).await;
+    }
+
+    async fn wind_down(self: Arc<Self>) {
+        self.stop.cancelled().await;
+        if self.queue.stopping().is_cancelled() {
+            self.queue.shutdown().await;
+        }
+        self.unsubscribe().await;
+        self.hang_up.cancel();
+    }
+}
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Bridge").field("name", &self.name).finish_non_exhaustive()
+    }
+}
