@@ -8,6 +8,7 @@ use lapin::message::Delivery;
 
 use super::shared::Shared;
 use super::listen::{Listener, PREFETCH, Sink};
+use super::outbound::check_short;
 use super::receipt::Request;
 use super::{inbound, report};
 use crate::limits::check_count;
@@ -52,6 +53,8 @@ impl FeedBuilder {
 
     async fn start(self) -> Result<(), Error> {
         let Self { shared, queue, prefetch, rejects, .. } = self;
+        shared.check_running()?;
+        check_short("queue name", &queue, 1)?;
         check_count("the prefetch", prefetch.into(), 1..=u16::MAX.into())?;
         let topic = Topic::parse(&self.topic)?;
         let reporter = self.reporter.map(|group| Party { topic: self.topic, group });

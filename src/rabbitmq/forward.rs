@@ -12,24 +12,26 @@ use futures_util::future::BoxFuture;
 use lapin::types::FieldTable;
 
 use super::shared::{BATCH, Shared};
-use super::outbound::{self, JSON, Publication, short};
+use super::outbound::{self, JSON, Publication, check_short, short};
 use super::publisher::postpone;
-use super::{Forwarder, Receipts, receipt, track};
-use crate::limits::check_bytes;
+use super::{Forwarder, Receipts, receipt, resend, track};
 use crate::store::{Party, Trip};
 use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder, Topic};
 
-type Route = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
+type Derive = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
 type Options = Box<dyn FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send>;
 
 /// The options for forwarding a topic. `.await` it.
 #[must_use = "nothing is forwarded until this is awaited"]
 pub struct ForwardBuilder<T> {
     forward: Forward,
-    /// Checked at the start, unlike a derived one.
-    fixed_key_bytes: usize,
     options: Vec<Options>,
     payload: PhantomData<fn(T)>,
+}
+
+enum RoutingKey {
+    Fixed(String),
+    Derived(Derive),
 }
 
 struct Forward {
@@ -37,7 +39,7 @@ struct Forward {
     party: Party,
     exchange: String,
     origin: String,
-    route: Route,
+    routing_key: RoutingKey,
     content_type: String,
     receipts: Option<Receipts>,
 }
@@ -50,18 +52,16 @@ impl<T: Decode> ForwardBuilder<T> {
             origin: format!("{}/{topic}", shared.origin),
             shared,
             exchange,
-            route: Box::new(|message| Ok(message.topic.clone())),
+            routing_key: RoutingKey::Fixed(topic.to_owned()),
             content_type: if raw { "application/octet-stream" } else { JSON }.to_owned(),
             receipts: None,
         };
-        Self { forward, fixed_key_bytes: 0, options: Vec::new(), payload: PhantomData }
+        Self { forward, options: Vec::new(), payload: PhantomData }
     }
 
     /// One routing key for every message. The default is the topic's name.
     pub fn routing_key(mut self, key: impl Into<String>) -> Self {
-        let key = key.into();
-        self.fixed_key_bytes = key.len();
-        self.forward.route = Box::new(move |_| Ok(key.clone()));
+        self.forward.routing_key = RoutingKey::Fixed(key.into());
         self
     }
 
@@ -75,10 +75,10 @@ impl<T: Decode> ForwardBuilder<T> {
             Err(error) => Err(format!("the payload cannot be decoded: {error}").into()),
         };
         // A panic must not fail the rest of the batch.
-        self.forward.route = Box::new(move |message| {
+        self.forward.routing_key = RoutingKey::Derived(Box::new(move |message| {
             catch_unwind(AssertUnwindSafe(|| route(message)))
                 .map_err(|panic| Failure::from_panic(&*panic))?
-        });
+        }));
         self
     }
 
@@ -123,10 +123,16 @@ impl<T: Decode> ForwardBuilder<T> {
         let forward = Arc::new(self.forward);
         let Forward { shared, party, receipts, .. } = &*forward;
         shared.check_running()?;
-        check_bytes("exchange name", forward.exchange.len(), 0..=255)?;
-        check_bytes("routing key", self.fixed_key_bytes, 0..=255)?;
-        check_bytes("content type", forward.content_type.len(), 0..=255)?;
-        receipts.iter().try_for_each(Receipts::check)?;
+        check_short("exchange name", &forward.exchange, 0)?;
+        check_short("content type", &forward.content_type, 0)?;
+        if let RoutingKey::Fixed(key) = &forward.routing_key {
+            check_short("routing key", key, 0)?;
+        }
+        if let Some(receipts) = receipts {
+            receipts.check()?;
+            // Their listener needs it. Failing later would leave the topic forwarded and unheard of.
+            resend::start(shared).await?;
+        }
 
         let with = |subscription, options: Options| options(subscription);
         let subscription = self.options.into_iter().fold(shared.subscribe(party)?, with);
@@ -183,7 +189,10 @@ impl Forward {
         }
         Ok(Publication {
             exchange: short("exchange name", &self.exchange)?,
-            routing_key: short("routing key", &(self.route)(&message)?)?,
+            routing_key: match &self.routing_key {
+                RoutingKey::Fixed(key) => short("routing key", key)?,
+                RoutingKey::Derived(derive) => short("routing key", &derive(&message)?)?,
+            },
             properties: outbound::properties(&message, &self.origin, &self.content_type, headers)?,
             body: message.payload.0,
         })

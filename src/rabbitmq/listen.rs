@@ -10,13 +10,14 @@ use lapin::options::{BasicAckOptions, BasicRejectOptions};
 use lapin::types::ShortString;
 use lapin::{Channel, Connection};
 
-use super::shared::Shared;
 use super::broker::{self, ask};
-use super::{dead_letters, resend};
 use super::link::Link;
+use super::outbound::check_short;
+use super::shared::Shared;
+use super::{dead_letters, resend};
 use crate::Error;
 use crate::failure::describe;
-use crate::limits::{check_bytes, split};
+use crate::limits::split;
 
 pub(super) const PREFETCH: u16 = 1000;
 const BATCH_BYTES: usize = 8 << 20;
@@ -42,7 +43,7 @@ pub(super) struct Listener<S> {
 impl<S: Sink> Listener<S> {
     pub(super) async fn start(self) -> Result<Arc<Link>, Error> {
         self.shared.check_running()?;
-        check_bytes("queue name", self.queue.len(), 1..=255)?;
+        check_short("queue name", &self.queue, 1)?;
         if !self.rejects {
             resend::start(&self.shared).await?;
         }

@@ -5,9 +5,10 @@ use std::time::UNIX_EPOCH;
 use humantime_serde::re::humantime::format_rfc3339_micros;
 use lapin::BasicProperties;
 use lapin::protocol::basic::gen_properties;
-use lapin::types::{AMQPValue, FieldTable, ShortString};
+use lapin::types::{AMQPValue, FieldTable, MAX_SHORT_STRING_LENGTH, ShortString};
 
-use crate::{Failure, Message, Raw};
+use crate::limits::check_bytes;
+use crate::{Error, Failure, Message, Raw};
 
 pub(super) const ORIGIN: &str = "mq-origin";
 pub(super) const SENT_AT: &str = "mq-sent-at";
@@ -38,6 +39,12 @@ pub(super) fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
     ShortString::try_new(text).map_err(|_| {
         Failure::permanent(format!("the {what} has {} bytes, but AMQP allows 255", text.len()))
     })
+}
+
+/// For a setting, which is refused at the start and not with each message.
+pub(super) fn check_short(what: &str, text: &str, least_bytes: usize) -> Result<(), Error> {
+    check_bytes(what, text.len(), least_bytes..=MAX_SHORT_STRING_LENGTH)?;
+    short(what, text).map(drop).map_err(|failure| Error::InvalidInput(failure.reason))
 }
 
 pub(super) fn set(headers: &mut FieldTable, name: &'static str, value: &str) {

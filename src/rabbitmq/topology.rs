@@ -4,8 +4,8 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Channel, ExchangeKind};
 
+use super::outbound::check_short;
 use crate::Error;
-use crate::limits::check_bytes;
 
 /// RabbitMQ 4 drops a message after 20 deliveries, and 3 does not know -1 as "no limit".
 const NO_DELIVERY_LIMIT: i32 = i32::MAX;
@@ -160,13 +160,13 @@ impl Topology {
 
     pub(super) fn check(&self) -> Result<(), Error> {
         for exchange in &self.exchanges {
-            check_bytes("exchange name", exchange.name.len(), 1..=255)?;
+            check_short("exchange name", &exchange.name, 1)?;
         }
         for queue in &self.queues {
-            check_bytes("queue name", queue.name.len(), 1..=255)?;
+            check_short("queue name", &queue.name, 1)?;
             for (exchange, key) in &queue.bindings {
-                check_bytes("exchange name", exchange.len(), 1..=255)?;
-                check_bytes("routing key", key.len(), 0..=255)?;
+                check_short("exchange name", exchange, 1)?;
+                check_short("routing key", key, 0)?;
             }
         }
         Ok(())

@@ -8,12 +8,12 @@ use lapin::message::Delivery;
 use serde::{Deserialize, Serialize};
 
 use super::shared::Shared;
-use super::outbound::Publication;
+use super::outbound::{Publication, check_short};
 use super::link::Link;
 use super::listen::{Listener, PREFETCH, Sink};
 use super::{JourneyStatus, receipt};
 use crate::config::MILLISECOND;
-use crate::limits::{check_bytes, check_duration, check_name};
+use crate::limits::{check_duration, check_name};
 use crate::store::{Departure, Party, Store, Trip};
 use crate::{Error, Topic};
 
@@ -68,7 +68,7 @@ impl Receipts {
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
-        check_bytes("name of the receipt queue", self.queue.len(), 1..=255)?;
+        check_short("name of the receipt queue", &self.queue, 1)?;
         self.announce_on.iter().try_for_each(|topic| check_name("topic name", topic))?;
         check_duration("the receipt timeout", self.timeout.unwrap_or(MILLISECOND), MILLISECOND)
     }

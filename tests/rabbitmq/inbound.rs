@@ -166,3 +166,14 @@ async fn a_single_active_consumer_keeps_the_order_over_two_feeds() {
     db.wait_count("TRUE", 300).await;
     assert_eq!(db.numbers("SELECT payload FROM mq_message ORDER BY id").await, range(300));
 }
+
+#[tokio::test]
+async fn a_feed_on_a_stopped_bridge_leaves_no_subscription() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    let queue = db.queue().await;
+    let bridge = rabbit.bridge(&queue).await;
+    in_time(bridge.shutdown()).await;
+    let feed = bridge.feed(rabbit.name("q"), &JOBS).receipts_from("points");
+    assert!(matches!(feed.await, Err(Error::ShutDown)));
+    assert!(!queue.unsubscribe(&Topic::<Raw>::new("rabbitmq.receipts"), "rabbitmq").await);
+}

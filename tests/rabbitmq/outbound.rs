@@ -234,3 +234,23 @@ async fn bad_settings_are_refused_or_shown_without_the_password() {
     assert!(!queue.unsubscribe(&JOBS, "rabbitmq").await);
     assert!(matches!(bridge.feed("q", &JOBS).await, Err(Error::ShutDown)));
 }
+
+#[tokio::test]
+async fn a_setting_with_a_nul_is_refused_at_the_start() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    let (queue, nul) = (db.queue().await, "a\0b");
+    let bridge = Bridge::to(&queue, &rabbit.url).await.unwrap();
+    let topology = Topology::new().queue(BrokerQueue::classic(nul));
+    for error in [
+        Bridge::to(&queue, &rabbit.url).topology(topology).await.unwrap_err(),
+        bridge.forward(&JOBS, nul).await.unwrap_err(),
+        bridge.forward(&JOBS, "x").routing_key(nul).await.unwrap_err(),
+        bridge.forward(&JOBS, "x").content_type(nul).await.unwrap_err(),
+        bridge.forward(&JOBS, "x").receipts(Receipts::on(nul)).await.unwrap_err(),
+        bridge.feed(nul, &JOBS).receipts_from("points").await.unwrap_err(),
+        bridge.collect_dead_letters(nul).await.unwrap_err(),
+    ] {
+        assert!(matches!(&error, Error::InvalidInput(text) if text.contains("NUL")), "{error}");
+    }
+    assert_eq!(db.number("SELECT COUNT(*) FROM mq_group").await, 0);
+}
