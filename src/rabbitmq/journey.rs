@@ -11,8 +11,11 @@ use crate::admin::{By, Filter, GroupState, MessageInfo, Status};
 use crate::limits::check_count;
 use crate::store::{Party, State, Trip};
 
-/// A receipt can outrun the settle of its own publish, so a change waits a moment for that.
+/// A change waits a moment for a message that is locked or being published.
 const ATTEMPTS: u32 = 5;
+/// And some seconds where a receipt has outrun the settle of its publish, which is sure to follow.
+const ATTEMPTS_AFTER_RECEIPT: u32 = 20;
+/// Times the number of attempts so far.
 const PAUSE: Duration = Duration::from_millis(40);
 
 /// A topic that is being forwarded. Dropping this stops nothing.
@@ -103,6 +106,13 @@ impl Found {
             (Status::Done, _) => JourneyStatus::Sent,
             _ if self.state.retry_count > 0 => JourneyStatus::SendFailed,
             _ => JourneyStatus::Waiting,
+        }
+    }
+
+    fn attempts_allowed(&self) -> u32 {
+        match self.trip.as_ref().map(|trip| trip.state) {
+            Some(State::Dead) if self.status() == JourneyStatus::Dead => ATTEMPTS_AFTER_RECEIPT,
+            _ => ATTEMPTS,
         }
     }
 
@@ -208,7 +218,7 @@ impl Forwarder {
             if !consumed && self.attempt(action, &found, by).await? {
                 return Ok(());
             }
-            if consumed || attempts == ATTEMPTS {
+            if consumed || attempts >= found.attempts_allowed() {
                 return Err(found.refuse(action));
             }
             tokio::time::sleep(PAUSE * attempts).await;

@@ -50,20 +50,22 @@ pub(super) struct Link {
 struct State {
     problem: Option<String>,
     since: Instant,
+    /// The same moment by the clock, kept so that each look at the health gives the same time.
+    changed_at: SystemTime,
     logged: bool,
 }
 
 impl Link {
     pub(super) fn new(name: String) -> Self {
         let problem = Some(STARTING.to_owned());
-        let state = Mutex::new(State { problem, since: Instant::now(), logged: false });
+        let state = Mutex::new(State { problem, since: Instant::now(), changed_at: SystemTime::now(), logged: false });
         Self { name, state, changed: Notify::new(), throttle: Throttle::default() }
     }
 
     pub(super) fn up(&self) {
         let mut state = self.state.lock();
         if state.problem.take().is_some() {
-            state.since = Instant::now();
+            (state.since, state.changed_at) = (Instant::now(), SystemTime::now());
             self.changed.notify_waiters();
         }
         if std::mem::take(&mut state.logged) {
@@ -79,7 +81,7 @@ impl Link {
             tracing::warn!(link = ?self.name, ?problem, repeats, "the bridge is held up and will try again");
         }
         if state.problem.replace(problem).is_none() {
-            state.since = Instant::now();
+            (state.since, state.changed_at) = (Instant::now(), SystemTime::now());
         }
         if starting {
             self.changed.notify_waiters();
@@ -130,8 +132,7 @@ impl Link {
     }
 
     pub(super) fn health(&self) -> LinkHealth {
-        let (state, now) = (self.state.lock(), SystemTime::now());
-        let since = now.checked_sub(state.since.elapsed()).unwrap_or(now);
-        LinkHealth { name: self.name.clone(), problem: state.problem.clone(), since }
+        let state = self.state.lock();
+        LinkHealth { name: self.name.clone(), problem: state.problem.clone(), since: state.changed_at }
     }
 }

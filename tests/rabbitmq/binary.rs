@@ -69,6 +69,7 @@ async fn a_dead_letter_with_a_binary_id_is_collected_and_resent_as_the_same_mess
     let queue = small.queue_with(|config| config.max_payload_bytes = 5).await;
     let rejecting = rabbit.bridge(&queue).await;
     rejecting.feed(rabbit.name("q"), &JOBS).await.unwrap();
+    connected(&rejecting).await;
     let queue = large.queue().await;
     let bridge = rabbit.bridge(&queue).await;
     bridge.collect_dead_letters(rabbit.name("dlq")).await.unwrap();

@@ -1,5 +1,7 @@
 //! The orders example, as real processes.
 
+use lapin::options::QueueDeclareOptions;
+
 use crate::support::private::PrivateBroker;
 use crate::support::service::{self, Service, TOKEN, url_of};
 use crate::support::*;
@@ -28,6 +30,17 @@ async fn point_status(service: &Service, order: u64) -> Value {
 async fn assert_points(service: &Service, balance: u64, entries: u64) {
     let expected = json!({ "userId": 1, "balance": balance, "ledgerEntries": entries });
     assert_eq!(service.ok("GET /points/1").await, expected);
+}
+
+/// If both services declared at once, one could publish to a queue that the other is still starting.
+async fn wait_for_topology(url: &str) {
+    let connection = lapin::Connection::connect(url, Default::default()).await.unwrap();
+    wait_for(true, async || {
+        let (last, options) = ("reliable.order.receipt.queue", QueueDeclareOptions::default());
+        let channel = connection.create_channel().await.unwrap();
+        channel.queue_declare(last.into(), options.passive(), Default::default()).await.is_ok()
+    })
+    .await;
 }
 
 /// Leaves 119 points from two orders.
@@ -129,6 +142,7 @@ async fn two_services_grant_points_once_whatever_fails() {
         ]
     };
     let orders = Service::start("--only orders", &environment(&points_url)).await;
+    wait_for_topology(&amqp_url).await;
     let points = Service::start("--only points", &environment(&points_url)).await;
 
     for (service, line) in [

@@ -127,8 +127,8 @@ async fn a_graceful_stop_under_load_uses_no_retry_and_loses_nothing() {
     let (sending, receiving) = (from.queue().await, to.queue().await);
     let (forwarding, feeding) = (rabbit.bridge(&sending).await, rabbit.bridge(&receiving).await);
     forwarding.forward(&JOBS, rabbit.name("x")).await.unwrap();
-    feeding.feed(rabbit.name("q"), &JOBS).await.unwrap();
     connected(&forwarding).await;
+    feeding.feed(rabbit.name("q"), &JOBS).await.unwrap();
 
     let (mut count, over) = (0, Gate::new());
     let load = async {

@@ -213,3 +213,23 @@ async fn a_resend_of_what_the_consumer_has_purged_is_reported_dead() {
     assert!(reach(&forwarder, id, Dead).await.reason.unwrap().contains("has purged its record"));
     assert_eq!(to.number("SELECT COUNT(*) FROM mq_receipt").await, 0);
 }
+
+#[tokio::test]
+async fn a_resend_waits_for_a_settle_that_the_receipt_has_outrun() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    let queue = db.queue().await;
+    let forwarder = sender(&rabbit, &queue, |receipts| receipts).await;
+    let id = send(&queue, 7).await;
+    reach(&forwarder, id, Sent).await;
+    db.run("UPDATE mq_journey SET state = 3").await;
+    db.run("UPDATE mq_message SET status = 0, execute_at = execute_at + INTERVAL 1 HOUR").await;
+
+    let settle = async {
+        sleep(ms(1000)).await;
+        db.run(format!("UPDATE mq_message SET status = 2 WHERE id = {id}")).await;
+    };
+    let by = by();
+    let (resent, ()) = tokio::join!(forwarder.resend(id, &by), settle);
+    resent.unwrap();
+    assert_eq!(reach(&forwarder, id, Sent).await.resends, 1);
+}
