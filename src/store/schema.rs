@@ -16,10 +16,26 @@ const VERSION: u64 = 1;
 const DEADLINE: Duration = Duration::from_secs(60);
 const ATTEMPTS: u32 = 5;
 
+const NO_DATABASE: u16 = 1046;
+const NO_SUCH_COLUMN: u16 = 1054;
+const NO_SUCH_TABLE: u16 = 1146;
+
 /// Creates the queue's tables in the pool's database, by applying `init.sql`.
 ///
 /// Call it at every start. It is safe from many instances at once and after a crash, and it does
 /// not touch sqlx's migration table. When the schema is current it needs only the SELECT privilege.
+///
+/// ```no_run
+/// # async fn start(pool: sqlx::MySqlPool) -> Result<(), reliable_mq::Error> {
+/// reliable_mq::migrate(&pool).await?;
+/// let queue = reliable_mq::Queue::new(pool).await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// [`Error::Unsupported`] if the server would break a promise, or if the schema is damaged, foreign,
+/// or of a later release that this one cannot work with. A later schema is never changed.
 pub async fn migrate(pool: &MySqlPool) -> Result<(), Error> {
     let mut attempt = 1;
     loop {
@@ -79,24 +95,34 @@ async fn find_missing(conn: &mut MySqlConnection) -> Result<Option<Missing>, Err
     let version = match fetch(conn, "SELECT MAX(version) FROM mq_schema").await {
         Ok(rows) => rows.first().map_or(Ok(None), |row| get::<Option<u64>>(row, 0)),
         Err(error) => match fault::number(&error) {
-            Some(1046) => {
+            Some(NO_DATABASE) => {
                 return refuse("the connection names no database: add one to its URL".into());
             }
-            // No such table, or no such column in someone else's.
-            Some(1146 | 1054) => Ok(None),
+            // Without the column, the table is someone else's.
+            Some(NO_SUCH_TABLE | NO_SUCH_COLUMN) => Ok(None),
             _ => return Err(error.into()),
         },
     };
     let present = list_tables(conn).await?;
-    match version? {
-        None => Ok(Some(Missing::Schema)),
-        Some(VERSION) => {
-            Ok(tables().find(|table| !present.iter().any(|name| name == table)).map(Missing::Table))
-        }
-        Some(other) => refuse(format!(
-            "the schema has version {other}, but this release of reliable-mq knows version \
+    let Some(version) = version? else { return Ok(Some(Missing::Schema)) };
+    if version != VERSION && !admits_this_release(conn, version).await? {
+        return refuse(format!(
+            "the schema has version {version}, but this release of reliable-mq knows version \
             {VERSION}: run the release that made it, or a later one"
-        )),
+        ));
+    }
+    Ok(tables().find(|table| !present.iter().any(|name| name == table)).map(Missing::Table))
+}
+
+/// A later schema can say which is the oldest version whose code still works on it, in a column that
+/// it adds to `mq_schema`. Then old instances can restart during a rolling deploy, or after a rollback.
+async fn admits_this_release(conn: &mut MySqlConnection, version: u64) -> sqlx::Result<bool> {
+    let sql = format!(
+        "SELECT 1 FROM mq_schema WHERE version = {version} AND {VERSION} BETWEEN usable_from AND version"
+    );
+    match fetch(conn, sql).await {
+        Err(error) if fault::number(&error) == Some(NO_SUCH_COLUMN) => Ok(false),
+        rows => Ok(!rows?.is_empty()),
     }
 }
 

@@ -4,6 +4,7 @@ mod binary;
 mod dead_letters;
 mod example;
 mod inbound;
+mod later_schema;
 mod outages;
 mod outbound;
 mod receipts;

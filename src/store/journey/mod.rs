@@ -35,7 +35,7 @@ impl Store {
     /// made anew hands out its ids again.
     pub(crate) async fn origin(&self) -> sqlx::Result<String> {
         let sql = format!(
-            "INSERT IGNORE INTO mq_origin VALUES (1, CONCAT(DATABASE(), '-{:016x}'));
+            "INSERT IGNORE INTO mq_origin (id, name) VALUES (1, CONCAT(DATABASE(), '-{:016x}'));
             SELECT name FROM mq_origin WHERE id = 1",
             uuid::Uuid::new_v4().as_u64_pair().1,
         );

@@ -34,7 +34,8 @@ impl Store {
         for (part, bytes) in
             (0u32..).zip([properties].into_iter().chain(overflow.chunks(PART_BYTES)))
         {
-            let insert = sqlx::query("INSERT INTO mq_parcel VALUES (?, ?, ?)");
+            let insert =
+                sqlx::query("INSERT INTO mq_parcel (message_id, part, bytes) VALUES (?, ?, ?)");
             insert.bind(id).bind(part).bind(bytes).execute(&mut *conn).await?;
         }
         Ok(())
