@@ -6,21 +6,24 @@ use futures_util::future::BoxFuture;
 pub(crate) async fn to_the_end<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> T {
-    struct Unfinished<T: Send + 'static>(BoxFuture<'static, T>, bool);
+    let mut guard = Guard { work: Box::pin(work), finished: false };
+    let output = guard.work.as_mut().await;
+    guard.finished = true;
+    output
+}
 
-    impl<T: Send + 'static> Drop for Unfinished<T> {
-        fn drop(&mut self) {
-            if self.1
-                && !std::thread::panicking()
-                && let Ok(runtime) = tokio::runtime::Handle::try_current()
-            {
-                runtime.spawn(std::mem::replace(&mut self.0, Box::pin(std::future::pending())));
-            }
+struct Guard<T: Send + 'static> {
+    work: BoxFuture<'static, T>,
+    finished: bool,
+}
+
+impl<T: Send + 'static> Drop for Guard<T> {
+    fn drop(&mut self) {
+        if !self.finished
+            && !std::thread::panicking()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(std::mem::replace(&mut self.work, Box::pin(std::future::pending())));
         }
     }
-
-    let mut unfinished = Unfinished(Box::pin(work), true);
-    let output = unfinished.0.as_mut().await;
-    unfinished.1 = false;
-    output
 }

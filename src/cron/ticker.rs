@@ -82,12 +82,12 @@ impl Ticker {
         let mut sleep = Ok(LONGEST_SLEEP);
         for (name, mut wait) in store.next_ticks(&names).await? {
             if wait.is_zero() {
-                match store
-                    .fire(&name, |schedule, first, now| self.decide(schedule, first, now))
-                    .await
-                {
+                let decide = |schedule: &Schedule, first, now| self.decide(schedule, first, now);
+                match store.fire(&name, decide).await {
                     Ok(Some(topic)) => {
-                        outbox.channels.get(&*topic).iter().for_each(|channel| channel.new.hurry())
+                        if let Some(channel) = outbox.channels.get(&*topic) {
+                            channel.new.hurry();
+                        }
                     }
                     Ok(None) => wait = TAKEN_SLEEP,
                     Err(error) => sleep = Err(error),

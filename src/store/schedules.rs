@@ -7,7 +7,11 @@ use sqlx::{AssertSqlSafe, MySqlConnection};
 
 use super::sql::{NOW_MICROS, datetime, execute, fetch_and_last, get, list, literal, micros, text};
 use super::{Draft, Guard, Store};
+use crate::Error;
 use crate::time::Micros;
+
+const REPLACE: &str = "topic = VALUES(topic), payload = VALUES(payload), rule = VALUES(rule),
+    zone = VALUES(zone), catch_up = VALUES(catch_up), next_at = VALUES(next_at)";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Schedule {
@@ -33,12 +37,39 @@ fn time(at: Option<Micros>) -> String {
     at.map_or("NULL".into(), |at| format!("'{}'", datetime(at)))
 }
 
-/// Begins a transaction and locks a schedule. Returns it with its next tick, and the time.
+/// A row of `mq_schedule`.
+struct Stored {
+    schedule: Schedule,
+    next: Option<Micros>,
+    last: Micros,
+}
+
+impl Stored {
+    fn read(name: &str, row: &MySqlRow) -> sqlx::Result<Self> {
+        let schedule = Schedule {
+            name: name.into(),
+            topic: text(row, 0)?,
+            payload: get(row, 1)?,
+            rule: text(row, 2)?,
+            zone: text(row, 3)?,
+            catch_up: get(row, 4)?,
+        };
+        let next = get::<Option<i64>>(row, 5)?.map(Micros);
+        Ok(Self { schedule, next, last: Micros(get(row, 6)?) })
+    }
+
+    /// A new rule's first tick comes after this. One that is due and not yet sent stays owed.
+    fn settled_until(&self, now: Micros) -> Micros {
+        self.next.map_or(now, |next| Micros(next.0 - 1).min(now)).max(self.last)
+    }
+}
+
+/// Begins a transaction and locks a schedule. Also returns the time.
 async fn begin_and_lock(
     conn: &mut MySqlConnection,
     name: &str,
     skip_locked: &str,
-) -> sqlx::Result<(Option<(Schedule, Option<Micros>, Micros)>, Micros)> {
+) -> sqlx::Result<(Option<Stored>, Micros)> {
     let sql = format!(
         "BEGIN; SELECT topic, payload, rule, zone, catch_up, IF(next_at IS NULL, NULL, {next}), {last}
         FROM mq_schedule WHERE name = {name} FOR UPDATE {skip_locked}; SELECT {NOW_MICROS}",
@@ -46,24 +77,39 @@ async fn begin_and_lock(
         last = micros("last_at"),
         name = literal(name),
     );
-    let read = |row: &MySqlRow| {
-        let (topic, rule, zone) = (text(row, 0)?, text(row, 2)?, text(row, 3)?);
-        let schedule = Schedule {
-            name: name.into(),
-            topic,
-            payload: get(row, 1)?,
-            rule,
-            zone,
-            catch_up: get(row, 4)?,
-        };
-        Ok::<_, sqlx::Error>((
-            schedule,
-            get::<Option<i64>>(row, 5)?.map(Micros),
-            Micros(get(row, 6)?),
-        ))
-    };
     let (rows, now) = fetch_and_last(conn, sql).await?;
-    Ok((rows.first().map(read).transpose()?, Micros(now)))
+    Ok((rows.first().map(|row| Stored::read(name, row)).transpose()?, Micros(now)))
+}
+
+async fn register(
+    conn: &mut MySqlConnection,
+    schedule: &Schedule,
+    next_after: &(dyn Fn(Micros) -> Option<Micros> + Sync),
+) -> sqlx::Result<()> {
+    let Schedule { name, topic, payload, rule, zone, catch_up } = schedule;
+    let bind = |sql: String| {
+        let query = sqlx::query(AssertSqlSafe(sql)).bind(name.as_bytes()).bind(topic.as_bytes());
+        query.bind(payload).bind(rule.as_bytes()).bind(zone.as_bytes()).bind(catch_up)
+    };
+    // Most starts change nothing, and must not wait for an instance that is firing.
+    let same = "SELECT 1 FROM mq_schedule
+        WHERE name = ? AND topic = ? AND payload = ? AND rule = ? AND zone = ? AND catch_up = ?";
+    if !bind(same.into()).fetch_all(&mut *conn).await?.is_empty() {
+        return Ok(());
+    }
+    let (stored, now) = begin_and_lock(conn, name, "").await?;
+    let (after, update) = match stored {
+        // Of two that create it at once, the first stands: it may have fired since.
+        None => (now, "name = name"),
+        Some(stored) => (stored.settled_until(now), REPLACE),
+    };
+    let insert = format!(
+        "INSERT INTO mq_schedule (name, topic, payload, rule, zone, catch_up, next_at)
+        VALUES (?, ?, ?, ?, ?, ?, {next}) ON DUPLICATE KEY UPDATE {update}",
+        next = time(next_after(after)),
+    );
+    bind(insert).execute(&mut *conn).await?;
+    execute(conn, "COMMIT").await.map(drop)
 }
 
 impl Store {
@@ -73,40 +119,7 @@ impl Store {
         schedule: &Schedule,
         next_after: &(dyn Fn(Micros) -> Option<Micros> + Sync),
     ) -> sqlx::Result<()> {
-        self.work
-            .insist(|conn| {
-                Box::pin(async move {
-                    // Most starts change nothing, and must not wait for an instance that is firing.
-                    let Schedule { name, topic, payload, rule, zone, catch_up } = schedule;
-                    let same = "SELECT 1 FROM mq_schedule
-                        WHERE name = ? AND topic = ? AND payload = ? AND rule = ? AND zone = ? AND catch_up = ?";
-                    let bind = |sql: String| {
-                        let query = sqlx::query(AssertSqlSafe(sql)).bind(name.as_bytes()).bind(topic.as_bytes());
-                        query.bind(payload).bind(rule.as_bytes()).bind(zone.as_bytes()).bind(catch_up)
-                    };
-                    if !bind(same.into()).fetch_all(&mut **conn).await?.is_empty() {
-                        return Ok(());
-                    }
-                    let (stored, now) = begin_and_lock(conn, name, "").await?;
-                    // A tick that is due and not yet sent stays owed, if the new rule has it too.
-                    let after = stored.as_ref().map_or(now, |(_, next, last)| {
-                        next.map_or(now, |next| Micros(next.0 - 1).min(now)).max(*last)
-                    });
-                    let insert = format!(
-                        "INSERT INTO mq_schedule (name, topic, payload, rule, zone, catch_up, next_at)
-                        VALUES (?, ?, ?, ?, ?, ?, {next}) ON DUPLICATE KEY UPDATE {update}",
-                        next = time(next_after(after)),
-                        // Of two that create it at once, the first stands: it may have fired since.
-                        update = match stored {
-                            None => "name = name".into(),
-                            Some(_) => list(["topic", "payload", "rule", "zone", "catch_up", "next_at"].map(|column| format!("{column} = VALUES({column})"))),
-                        },
-                    );
-                    bind(insert).execute(&mut **conn).await?;
-                    execute(conn, "COMMIT").await.map(drop)
-                })
-            })
-            .await
+        self.work.insist(|conn| Box::pin(register(conn, schedule, next_after))).await
     }
 
     /// Each of the named schedules that has another tick, and how long it is until then.
@@ -132,28 +145,42 @@ impl Store {
         name: &str,
         decide: impl FnOnce(&Schedule, Micros, Micros) -> Option<Firing> + Send,
     ) -> sqlx::Result<Option<String>> {
-        self.work
-            .run(|conn| {
-                Box::pin(async move {
-                    let (stored, now) = begin_and_lock(conn, name, "SKIP LOCKED").await?;
-                    let due = stored.and_then(|(schedule, next, _)| Some((schedule, next.filter(|next| *next <= now)?)));
-                    let Some((firing, schedule)) = due.and_then(|(schedule, next)| Some((decide(&schedule, next, now)?, schedule))) else {
-                        return execute(conn, "COMMIT").await.map(|_| None);
-                    };
-                    self.insert(conn, Guard::Caller, &schedule.topic, &firing.drafts, None).await.map_err(|error| match error {
-                        crate::Error::Database(error) | crate::Error::TransactionLost(Some(error)) => error,
-                        other => sqlx::Error::Protocol(other.to_string()),
-                    })?;
-                    let sql = format!(
-                        "UPDATE mq_schedule SET next_at = {next}, last_at = COALESCE({last}, last_at) WHERE name = {name}; COMMIT",
-                        next = time(firing.next),
-                        last = time(firing.last),
-                        name = literal(name),
-                    );
-                    execute(conn, sql).await.map(|_| Some(schedule.topic))
-                })
+        let work = self.work.run(|conn| {
+            Box::pin(async move {
+                let (stored, now) = begin_and_lock(conn, name, "SKIP LOCKED").await?;
+                if let Some(Stored { schedule, next: Some(next), .. }) = stored
+                    && next <= now
+                    && let Some(firing) = decide(&schedule, next, now)
+                {
+                    self.advance(conn, &schedule, firing).await?;
+                    return Ok(Some(schedule.topic));
+                }
+                execute(conn, "COMMIT").await.map(|_| None)
             })
-            .await
+        });
+        work.await
+    }
+
+    /// Sends a locked schedule's messages, moves it on and commits.
+    async fn advance(
+        &self,
+        conn: &mut MySqlConnection,
+        schedule: &Schedule,
+        firing: Firing,
+    ) -> sqlx::Result<()> {
+        match self.insert(conn, Guard::Caller, &schedule.topic, &firing.drafts, None).await {
+            Ok(_) => {}
+            Err(Error::Database(error) | Error::TransactionLost(Some(error))) => return Err(error),
+            Err(other) => return Err(sqlx::Error::Protocol(other.to_string())),
+        }
+        let sql = format!(
+            "UPDATE mq_schedule SET next_at = {next}, last_at = COALESCE({last}, last_at)
+            WHERE name = {name}; COMMIT",
+            next = time(firing.next),
+            last = time(firing.last),
+            name = literal(&schedule.name),
+        );
+        execute(conn, sql).await.map(drop)
     }
 
     pub(crate) async fn unschedule(&self, name: &str) -> sqlx::Result<bool> {
