@@ -35,7 +35,7 @@ pub enum Error {
         group: String,
     },
 
-    /// The queue was shut down. It can still send, but takes no subscription.
+    /// The queue or bridge was shut down. Sending still works, but nothing new can be started.
     #[error("the queue was shut down")]
     ShutDown,
 

@@ -16,7 +16,20 @@ const CHAIN_LENGTH: usize = 32;
 ///
 /// Any error, a `String` or a `&str` converts into a failure that is retried, so `?` works in a
 /// handler.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// use std::time::Duration;
+/// use reliable_mq::{Failure, Message};
+///
+/// async fn handle(message: Message<String>) -> Result<(), Failure> {
+///     match message.payload.parse::<u16>().map_err(Failure::permanent)? {
+///         200 => Ok(()),
+///         429 => Err(Failure::postpone(Duration::from_secs(30))),
+///         status => Err(format!("the status is {status}").into()),
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
     pub(crate) kind: Kind,
     pub(crate) reason: String,
@@ -31,11 +44,13 @@ pub(crate) enum Kind {
 
 impl Failure {
     /// Makes the message a dead letter at once, because trying again cannot help.
+    #[must_use]
     pub fn permanent(error: impl Into<BoxError>) -> Self {
         Self { kind: Kind::Permanent, ..Self::from(error) }
     }
 
     /// Runs the message again after `delay`, using up no retry.
+    #[must_use]
     pub fn postpone(delay: Duration) -> Self {
         let kind = Kind::Postpone { delay, recorded: false };
         Self { kind, reason: format!("postponed for {delay:?}") }

@@ -19,6 +19,12 @@ impl<B: Into<Vec<u8>>> From<B> for Raw {
     }
 }
 
+impl AsRef<[u8]> for Raw {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 impl Deref for Raw {
     type Target = [u8];
 

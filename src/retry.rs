@@ -14,6 +14,14 @@ use crate::{Error, limits};
 /// Made from [`Fixed`], [`Exponential`], [`Steps`], an array or `Vec` of durations, or a closure
 /// `|failures: u32| -> Duration` that gets 1 for the first failure. A closure's answer is capped at
 /// 100 years; if it panics, the default policy answers.
+///
+/// ```
+/// use std::time::Duration;
+/// use reliable_mq::{Exponential, Retry};
+///
+/// let doubling = Exponential::new(Duration::from_secs(1)).factor(2.0).jitter(0.0);
+/// assert_eq!(Retry::from(doubling).delay(3), Duration::from_secs(4));
+/// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Retry(Policy);
@@ -38,7 +46,7 @@ impl fmt::Debug for Custom {
 }
 
 /// The same delay after every failure. The default is 10 s.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Fixed(#[serde(with = "humantime_serde")] Duration);
 
@@ -122,7 +130,7 @@ impl Default for Exponential {
 /// One delay for each retry. The list also sets the number of retries.
 ///
 /// If a subscription's `max_retries` asks for more, the last step repeats.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Steps(Vec<Fixed>);
 

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 
 use crate::{Error, limits};
@@ -32,7 +33,7 @@ impl<T> Topic<T> {
         Self { name: Cow::Borrowed(name), payload: PhantomData }
     }
 
-    /// A topic whose name is known only at run time.
+    /// A topic whose name is known only at run time. A bad one is an [`Error::InvalidInput`].
     pub fn parse(name: impl Into<String>) -> Result<Self, Error> {
         let topic = Self { name: Cow::Owned(name.into()), payload: PhantomData };
         topic.checked()?;
@@ -64,6 +65,12 @@ impl<T> PartialEq for Topic<T> {
 }
 
 impl<T> Eq for Topic<T> {}
+
+impl<T> Hash for Topic<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
 
 impl<T> fmt::Debug for Topic<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

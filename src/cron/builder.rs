@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 use super::Ticker;
 use super::rule::Rule;
 use crate::limits::{check_bytes, check_count, check_name};
@@ -16,7 +18,8 @@ const MOST_CATCH_UP: usize = 10_000;
 const PAYLOAD_BYTES: usize = 16 << 10;
 
 /// What to send for the ticks that were missed while no instance ran.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum CatchUp {
     /// Nothing.
@@ -29,6 +32,21 @@ pub enum CatchUp {
 }
 
 /// A schedule's options. Say when it ticks with `cron` or `every`, and await that.
+///
+/// ```no_run
+/// # use reliable_mq::{CatchUp, Error, Queue, Topic};
+/// # async fn start(queue: &Queue) -> Result<(), Error> {
+/// const REPORT: Topic<()> = Topic::new("report");
+///
+/// let nightly = queue.schedule("nightly", &REPORT, &()).catch_up(CatchUp::UpTo(7));
+/// nightly.cron("30 2 * * *", "Europe/Berlin").await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// [`Error::InvalidInput`] for a bad name, rule or zone, a rule that never ticks, or a payload over
+/// 16 KiB. [`Error::ShutDown`] once the queue is.
 #[must_use = "nothing is scheduled until `.cron(...)` or `.every(...)` is awaited"]
 pub struct ScheduleBuilder {
     ticker: Arc<Ticker>,

@@ -16,11 +16,16 @@ const NAME_BYTES: usize = 100;
 
 /// Connects a [`Queue`] to one RabbitMQ broker. Clones are cheap and share it.
 ///
-/// It runs until it or its queue is shut down.
+/// It runs until it or its queue is shut down. The [module](super) has an example.
 #[derive(Clone)]
 pub struct Bridge(Arc<Shared>);
 
 /// A bridge's options. `.await` it.
+///
+/// # Errors
+///
+/// [`Error::InvalidInput`] for a bad URL, name or topology. The broker's own refusals come later, and
+/// show in [`Bridge::health`].
 #[must_use = "there is no bridge until this is awaited"]
 pub struct BridgeBuilder {
     queue: Queue,

@@ -6,16 +6,20 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lapin::message::Delivery;
 
-use super::shared::Shared;
 use super::listen::{Listener, PREFETCH, Sink};
 use super::outbound::check_short;
 use super::receipt::Request;
+use super::shared::Shared;
 use super::{inbound, report};
 use crate::limits::check_count;
 use crate::store::Party;
 use crate::{Error, Raw, Sent, Topic, Tx};
 
 /// The options for feeding a broker queue into a topic. `.await` it.
+///
+/// # Errors
+///
+/// [`Error::InvalidInput`] for a bad name or prefetch, and [`Error::ShutDown`] once the bridge is.
 #[derive(Debug)]
 #[must_use = "nothing is consumed until this is awaited"]
 pub struct FeedBuilder {
@@ -42,7 +46,7 @@ impl FeedBuilder {
     ///
     /// A delivery that cannot be stored is then rejected to it. Without one the broker would drop
     /// that delivery, so the bridge keeps it as a dead letter of its own.
-    pub fn has_dead_letter_exchange(self) -> Self {
+    pub fn assume_dead_letter_exchange(self) -> Self {
         Self { rejects: true, ..self }
     }
 

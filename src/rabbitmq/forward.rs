@@ -11,17 +11,22 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use lapin::types::FieldTable;
 
-use super::shared::{BATCH, Shared};
 use super::outbound::{self, JSON, Publication, check_short, short};
 use super::publisher::postpone;
+use super::shared::{BATCH, Shared};
 use super::{Forwarder, Receipts, receipt, resend, track};
 use crate::store::{Party, Trip};
-use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder, Topic};
+use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder};
 
 type Derive = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
 type Options = Box<dyn FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send>;
 
 /// The options for forwarding a topic. `.await` it.
+///
+/// # Errors
+///
+/// [`Error::InvalidInput`] for a name or key that AMQP does not allow, [`Error::AlreadySubscribed`] if
+/// the group forwards the topic already, and [`Error::ShutDown`] once the bridge is.
 #[must_use = "nothing is forwarded until this is awaited"]
 pub struct ForwardBuilder<T> {
     forward: Forward,
@@ -105,6 +110,8 @@ impl<T: Decode> ForwardBuilder<T> {
     }
 
     /// Sets other options of the subscription that forwards, such as `on_dead_letter`.
+    ///
+    /// Its group is always that of [`group`](Self::group).
     pub fn subscription(
         mut self,
         options: impl FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send + 'static,

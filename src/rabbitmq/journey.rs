@@ -26,7 +26,7 @@ pub struct Forwarder {
 }
 
 /// How far a forwarded message has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum JourneyStatus {
@@ -162,7 +162,8 @@ impl Forwarder {
         }))
     }
 
-    /// The ids of up to `limit` journeys that died after their confirm, from `after` upwards.
+    /// The ids of up to `limit` journeys that died after their confirm, above `after` and lowest
+    /// first. The limit is 1 to 1,000.
     ///
     /// Messages that died before it are the group's ordinary dead letters.
     pub async fn dead(&self, after: u64, limit: usize) -> Result<Vec<u64>, Error> {

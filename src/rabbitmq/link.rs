@@ -16,7 +16,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 
 /// Whether a bridge can do its work, from [`Bridge::health`](super::Bridge::health).
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct BridgeHealth {
     /// No link has a problem.
@@ -26,7 +26,7 @@ pub struct BridgeHealth {
 }
 
 /// How one connection or loop of a bridge is doing.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct LinkHealth {
     /// Such as `publisher`, or `consumer of` and a queue's name.
@@ -58,7 +58,12 @@ struct State {
 impl Link {
     pub(super) fn new(name: String) -> Self {
         let problem = Some(STARTING.to_owned());
-        let state = Mutex::new(State { problem, since: Instant::now(), changed_at: SystemTime::now(), logged: false });
+        let state = Mutex::new(State {
+            problem,
+            since: Instant::now(),
+            changed_at: SystemTime::now(),
+            logged: false,
+        });
         Self { name, state, changed: Notify::new(), throttle: Throttle::default() }
     }
 
@@ -133,6 +138,10 @@ impl Link {
 
     pub(super) fn health(&self) -> LinkHealth {
         let state = self.state.lock();
-        LinkHealth { name: self.name.clone(), problem: state.problem.clone(), since: state.changed_at }
+        LinkHealth {
+            name: self.name.clone(),
+            problem: state.problem.clone(),
+            since: state.changed_at,
+        }
     }
 }

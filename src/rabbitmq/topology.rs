@@ -13,7 +13,7 @@ const NO_DELIVERY_LIMIT: i32 = i32::MAX;
 /// What a bridge declares on each of its connections. All of it is durable.
 ///
 /// An empty topology declares nothing, for a broker that someone else has set up.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Topology {
     exchanges: Vec<Exchange>,
@@ -21,7 +21,7 @@ pub struct Topology {
 }
 
 /// An exchange to declare.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Exchange {
     name: String,
@@ -30,7 +30,7 @@ pub struct Exchange {
 }
 
 /// A queue of the broker to declare, with its bindings.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct BrokerQueue {
     name: String,

@@ -7,10 +7,10 @@ use async_trait::async_trait;
 use lapin::message::Delivery;
 use serde::{Deserialize, Serialize};
 
-use super::shared::Shared;
-use super::outbound::{Publication, check_short};
 use super::link::Link;
 use super::listen::{Listener, PREFETCH, Sink};
+use super::outbound::{Publication, check_short};
+use super::shared::Shared;
 use super::{JourneyStatus, receipt};
 use crate::config::MILLISECOND;
 use crate::limits::{check_duration, check_name};
@@ -23,7 +23,7 @@ const LONGEST_CHASE_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(60);
 
 /// How a forwarded topic asks for receipts.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Receipts {
     pub(super) queue: String,

@@ -10,24 +10,6 @@ use super::{InTransaction, Outbox};
 use crate::limits::{self, check_bytes};
 use crate::{Amended, Error, Topic, Which};
 
-impl From<u64> for Which {
-    fn from(id: u64) -> Self {
-        Self::Id(id)
-    }
-}
-
-impl From<&str> for Which {
-    fn from(key: &str) -> Self {
-        Self::Key(key.into())
-    }
-}
-
-impl From<String> for Which {
-    fn from(key: String) -> Self {
-        Self::Key(key)
-    }
-}
-
 /// A delayed message that is to move. Say where to, and `.await` that.
 #[must_use = "nothing changes until `.delay(...)` or `.at(...)` is awaited"]
 pub struct Reschedule<'a> {

@@ -10,6 +10,12 @@ use crate::time::Micros;
 use crate::{Encode, Error, Headers, Priority};
 
 /// A message with options of its own, for [`Queue::send_all`](crate::Queue::send_all).
+///
+/// ```
+/// use reliable_mq::Outgoing;
+///
+/// let messages = [1, 2].map(|id| Outgoing::new(&id).dedup_key(format!("order:{id}")));
+/// ```
 #[must_use = "a message is sent by `Queue::send_all`"]
 pub struct Outgoing<T> {
     pub(super) options: Options,

@@ -22,7 +22,7 @@ type Candidate = (u64, bool);
 /// Names a message for [`cancel`](crate::Queue::cancel) or [`reschedule`](crate::Queue::reschedule).
 ///
 /// A `u64` converts into an id, and a string into a deduplication key.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Which {
     /// The id that `send` returned.
@@ -31,8 +31,32 @@ pub enum Which {
     Key(String),
 }
 
+impl From<u64> for Which {
+    fn from(id: u64) -> Self {
+        Self::Id(id)
+    }
+}
+
+impl From<&str> for Which {
+    fn from(key: &str) -> Self {
+        Self::Key(key.into())
+    }
+}
+
+impl From<String> for Which {
+    fn from(key: String) -> Self {
+        Self::Key(key)
+    }
+}
+
+impl From<&String> for Which {
+    fn from(key: &String) -> Self {
+        Self::Key(key.clone())
+    }
+}
+
 /// What became of a cancel or a reschedule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use = "it may have been too late"]
 #[non_exhaustive]
 pub enum Amended {
