@@ -6,15 +6,20 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lapin::message::Delivery;
 
-use super::bridge::Shared;
 use super::listen::{Listener, PREFETCH, Sink};
+use super::outbound::check_short;
 use super::receipt::Request;
+use super::shared::Shared;
 use super::{inbound, report};
 use crate::limits::check_count;
 use crate::store::Party;
 use crate::{Error, Raw, Sent, Topic, Tx};
 
 /// The options for feeding a broker queue into a topic. `.await` it.
+///
+/// # Errors
+///
+/// [`Error::InvalidInput`] for a bad name or prefetch, and [`Error::ShutDown`] once the bridge is.
 #[derive(Debug)]
 #[must_use = "nothing is consumed until this is awaited"]
 pub struct FeedBuilder {
@@ -41,7 +46,7 @@ impl FeedBuilder {
     ///
     /// A delivery that cannot be stored is then rejected to it. Without one the broker would drop
     /// that delivery, so the bridge keeps it as a dead letter of its own.
-    pub fn has_dead_letter_exchange(self) -> Self {
+    pub fn assume_dead_letter_exchange(self) -> Self {
         Self { rejects: true, ..self }
     }
 
@@ -52,6 +57,8 @@ impl FeedBuilder {
 
     async fn start(self) -> Result<(), Error> {
         let Self { shared, queue, prefetch, rejects, .. } = self;
+        shared.check_running()?;
+        check_short("queue name", &queue, 1)?;
         check_count("the prefetch", prefetch.into(), 1..=u16::MAX.into())?;
         let topic = Topic::parse(&self.topic)?;
         let reporter = self.reporter.map(|group| Party { topic: self.topic, group });
@@ -110,7 +117,7 @@ impl Sink for Feed {
         let mut tx = self.shared.queue.begin().await?;
         let results = self.send(&mut tx, deliveries).await?;
         if let Some(party) = &self.reporter {
-            let topic = report::party(&self.shared).topic;
+            let topic = self.shared.receipts().topic;
             let (mut debts, mut refusals) = (Vec::new(), Vec::new());
             for (delivery, result) in deliveries.iter().zip(&results) {
                 let Some(request) = Request::of(delivery) else { continue };

@@ -11,29 +11,32 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use lapin::types::FieldTable;
 
-use super::bridge::Shared;
-use super::confirm::Publication;
-use super::outbound::{self, JSON, short};
+use super::outbound::{self, JSON, Publication, check_short, short};
 use super::publisher::postpone;
-use super::{Forwarder, Receipts, receipt, track};
-use crate::limits::check_bytes;
+use super::shared::{BATCH, Shared};
+use super::{Forwarder, Receipts, receipt, resend, track};
 use crate::store::{Party, Trip};
-use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder, Topic};
+use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder};
 
-pub(super) const BATCH: usize = 500;
-const BATCHES_IN_FLIGHT: usize = 4;
-
-type Route = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
+type Derive = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
 type Options = Box<dyn FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send>;
 
 /// The options for forwarding a topic. `.await` it.
+///
+/// # Errors
+///
+/// [`Error::InvalidInput`] for a name or key that AMQP does not allow, [`Error::AlreadySubscribed`] if
+/// the group forwards the topic already, and [`Error::ShutDown`] once the bridge is.
 #[must_use = "nothing is forwarded until this is awaited"]
 pub struct ForwardBuilder<T> {
     forward: Forward,
-    /// Checked at the start, unlike a derived one.
-    fixed_key_bytes: usize,
     options: Vec<Options>,
     payload: PhantomData<fn(T)>,
+}
+
+enum RoutingKey {
+    Fixed(String),
+    Derived(Derive),
 }
 
 struct Forward {
@@ -41,16 +44,9 @@ struct Forward {
     party: Party,
     exchange: String,
     origin: String,
-    route: Route,
+    routing_key: RoutingKey,
     content_type: String,
     receipts: Option<Receipts>,
-}
-
-/// A subscription that publishes, with the bridge's defaults.
-pub(super) fn subscription(shared: &Shared, party: &Party) -> Result<SubscribeBuilder<Raw>, Error> {
-    let steps = [1, 5, 10, 30, 60].map(|minutes| Duration::from_secs(minutes * 60));
-    let subscription = shared.queue.subscribe(&Topic::parse(&party.topic)?).group(&party.group);
-    Ok(subscription.retry(steps).timeout(Duration::from_secs(300)).concurrency(BATCHES_IN_FLIGHT))
 }
 
 impl<T: Decode> ForwardBuilder<T> {
@@ -61,18 +57,16 @@ impl<T: Decode> ForwardBuilder<T> {
             origin: format!("{}/{topic}", shared.origin),
             shared,
             exchange,
-            route: Box::new(|message| Ok(message.topic.clone())),
+            routing_key: RoutingKey::Fixed(topic.to_owned()),
             content_type: if raw { "application/octet-stream" } else { JSON }.to_owned(),
             receipts: None,
         };
-        Self { forward, fixed_key_bytes: 0, options: Vec::new(), payload: PhantomData }
+        Self { forward, options: Vec::new(), payload: PhantomData }
     }
 
     /// One routing key for every message. The default is the topic's name.
     pub fn routing_key(mut self, key: impl Into<String>) -> Self {
-        let key = key.into();
-        self.fixed_key_bytes = key.len();
-        self.forward.route = Box::new(move |_| Ok(key.clone()));
+        self.forward.routing_key = RoutingKey::Fixed(key.into());
         self
     }
 
@@ -86,10 +80,10 @@ impl<T: Decode> ForwardBuilder<T> {
             Err(error) => Err(format!("the payload cannot be decoded: {error}").into()),
         };
         // A panic must not fail the rest of the batch.
-        self.forward.route = Box::new(move |message| {
+        self.forward.routing_key = RoutingKey::Derived(Box::new(move |message| {
             catch_unwind(AssertUnwindSafe(|| route(message)))
                 .map_err(|panic| Failure::from_panic(&*panic))?
-        });
+        }));
         self
     }
 
@@ -116,6 +110,8 @@ impl<T: Decode> ForwardBuilder<T> {
     }
 
     /// Sets other options of the subscription that forwards, such as `on_dead_letter`.
+    ///
+    /// Its group is always that of [`group`](Self::group).
     pub fn subscription(
         mut self,
         options: impl FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send + 'static,
@@ -134,17 +130,23 @@ impl<T: Decode> ForwardBuilder<T> {
         let forward = Arc::new(self.forward);
         let Forward { shared, party, receipts, .. } = &*forward;
         shared.check_running()?;
-        check_bytes("exchange name", forward.exchange.len(), 0..=255)?;
-        check_bytes("routing key", self.fixed_key_bytes, 0..=255)?;
-        check_bytes("content type", forward.content_type.len(), 0..=255)?;
-        receipts.iter().try_for_each(Receipts::check)?;
+        check_short("exchange name", &forward.exchange, 0)?;
+        check_short("content type", &forward.content_type, 0)?;
+        if let RoutingKey::Fixed(key) = &forward.routing_key {
+            check_short("routing key", key, 0)?;
+        }
+        if let Some(receipts) = receipts {
+            receipts.check()?;
+            // Their listener needs it. Failing later would leave the topic forwarded and unheard of.
+            resend::start(shared).await?;
+        }
 
         let with = |subscription, options: Options| options(subscription);
-        let subscription = self.options.into_iter().fold(subscription(shared, party)?, with);
+        let subscription = self.options.into_iter().fold(shared.subscribe(party)?, with);
         let handler = forward.clone();
         let handler = move |messages| async move { handler.handle(messages).await };
         subscription.group(&party.group).handle_batch_each(BATCH, Duration::ZERO, handler).await?;
-        shared.adopt(party.clone());
+        shared.adopt(party.clone()).await?;
         shared.publisher();
         if let Some(receipts) = receipts {
             track::start(shared, party, receipts).await?;
@@ -194,7 +196,10 @@ impl Forward {
         }
         Ok(Publication {
             exchange: short("exchange name", &self.exchange)?,
-            routing_key: short("routing key", &(self.route)(&message)?)?,
+            routing_key: match &self.routing_key {
+                RoutingKey::Fixed(key) => short("routing key", key)?,
+                RoutingKey::Derived(derive) => short("routing key", &derive(&message)?)?,
+            },
             properties: outbound::properties(&message, &self.origin, &self.content_type, headers)?,
             body: message.payload.0,
         })

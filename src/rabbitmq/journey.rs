@@ -5,14 +5,17 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::bridge::Shared;
+use super::shared::Shared;
 use crate::Error;
 use crate::admin::{By, Filter, GroupState, MessageInfo, Status};
 use crate::limits::check_count;
 use crate::store::{Party, State, Trip};
 
-/// A receipt can outrun the settle of its own publish, so a change waits a moment for that.
+/// A change waits a moment for a message that is locked or being published.
 const ATTEMPTS: u32 = 5;
+/// And some seconds where a receipt has outrun the settle of its publish, which is sure to follow.
+const ATTEMPTS_AFTER_RECEIPT: u32 = 20;
+/// Times the number of attempts so far.
 const PAUSE: Duration = Duration::from_millis(40);
 
 /// A topic that is being forwarded. Dropping this stops nothing.
@@ -23,7 +26,7 @@ pub struct Forwarder {
 }
 
 /// How far a forwarded message has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum JourneyStatus {
@@ -106,6 +109,13 @@ impl Found {
         }
     }
 
+    fn attempts_allowed(&self) -> u32 {
+        match self.trip.as_ref().map(|trip| trip.state) {
+            Some(State::Dead) if self.status() == JourneyStatus::Dead => ATTEMPTS_AFTER_RECEIPT,
+            _ => ATTEMPTS,
+        }
+    }
+
     fn refuse(&self, action: Action) -> Error {
         let verb = if action == Action::Close { "close" } else { "resend" };
         let state = match self.status() {
@@ -152,7 +162,8 @@ impl Forwarder {
         }))
     }
 
-    /// The ids of up to `limit` journeys that died after their confirm, from `after` upwards.
+    /// The ids of up to `limit` journeys that died after their confirm, above `after` and lowest
+    /// first. The limit is 1 to 1,000.
     ///
     /// Messages that died before it are the group's ordinary dead letters.
     pub async fn dead(&self, after: u64, limit: usize) -> Result<Vec<u64>, Error> {
@@ -208,7 +219,7 @@ impl Forwarder {
             if !consumed && self.attempt(action, &found, by).await? {
                 return Ok(());
             }
-            if consumed || attempts == ATTEMPTS {
+            if consumed || attempts >= found.attempts_allowed() {
                 return Err(found.refuse(action));
             }
             tokio::time::sleep(PAUSE * attempts).await;

@@ -7,6 +7,8 @@ use serde::Serialize;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use crate::Error;
+use crate::failure::describe;
 use crate::pulse::Throttle;
 
 const STARTING: &str = "it is starting";
@@ -14,7 +16,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 
 /// Whether a bridge can do its work, from [`Bridge::health`](super::Bridge::health).
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct BridgeHealth {
     /// No link has a problem.
@@ -24,7 +26,7 @@ pub struct BridgeHealth {
 }
 
 /// How one connection or loop of a bridge is doing.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct LinkHealth {
     /// Such as `publisher`, or `consumer of` and a queue's name.
@@ -48,20 +50,27 @@ pub(super) struct Link {
 struct State {
     problem: Option<String>,
     since: Instant,
+    /// The same moment by the clock, kept so that each look at the health gives the same time.
+    changed_at: SystemTime,
     logged: bool,
 }
 
 impl Link {
     pub(super) fn new(name: String) -> Self {
         let problem = Some(STARTING.to_owned());
-        let state = Mutex::new(State { problem, since: Instant::now(), logged: false });
+        let state = Mutex::new(State {
+            problem,
+            since: Instant::now(),
+            changed_at: SystemTime::now(),
+            logged: false,
+        });
         Self { name, state, changed: Notify::new(), throttle: Throttle::default() }
     }
 
     pub(super) fn up(&self) {
         let mut state = self.state.lock();
         if state.problem.take().is_some() {
-            state.since = Instant::now();
+            (state.since, state.changed_at) = (Instant::now(), SystemTime::now());
             self.changed.notify_waiters();
         }
         if std::mem::take(&mut state.logged) {
@@ -77,7 +86,7 @@ impl Link {
             tracing::warn!(link = ?self.name, ?problem, repeats, "the bridge is held up and will try again");
         }
         if state.problem.replace(problem).is_none() {
-            state.since = Instant::now();
+            (state.since, state.changed_at) = (Instant::now(), SystemTime::now());
         }
         if starting {
             self.changed.notify_waiters();
@@ -94,6 +103,19 @@ impl Link {
         let lasted = self.state.lock().since.elapsed();
         let wait = (lasted / 4).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
         tokio::time::sleep(wait.mul_f64(0.75 + fastrand::f64() / 2.0)).await;
+    }
+
+    /// Records a loop's round, which says whether more work waits, and sleeps until the next.
+    pub(super) async fn pace(&self, round: Result<bool, Error>, interval: Duration) {
+        match round {
+            Ok(more) => {
+                self.up();
+                if !more {
+                    tokio::time::sleep(interval).await;
+                }
+            }
+            Err(error) => self.back_off(describe(&error)).await,
+        }
     }
 
     /// Returns once it works or its first attempt has failed, or after `longest`.
@@ -115,8 +137,11 @@ impl Link {
     }
 
     pub(super) fn health(&self) -> LinkHealth {
-        let (state, now) = (self.state.lock(), SystemTime::now());
-        let since = now.checked_sub(state.since.elapsed()).unwrap_or(now);
-        LinkHealth { name: self.name.clone(), problem: state.problem.clone(), since }
+        let state = self.state.lock();
+        LinkHealth {
+            name: self.name.clone(),
+            problem: state.problem.clone(),
+            since: state.changed_at,
+        }
     }
 }

@@ -4,8 +4,8 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Channel, ExchangeKind};
 
+use super::outbound::check_short;
 use crate::Error;
-use crate::limits::check_bytes;
 
 /// RabbitMQ 4 drops a message after 20 deliveries, and 3 does not know -1 as "no limit".
 const NO_DELIVERY_LIMIT: i32 = i32::MAX;
@@ -13,7 +13,7 @@ const NO_DELIVERY_LIMIT: i32 = i32::MAX;
 /// What a bridge declares on each of its connections. All of it is durable.
 ///
 /// An empty topology declares nothing, for a broker that someone else has set up.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Topology {
     exchanges: Vec<Exchange>,
@@ -21,7 +21,7 @@ pub struct Topology {
 }
 
 /// An exchange to declare.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Exchange {
     name: String,
@@ -30,7 +30,7 @@ pub struct Exchange {
 }
 
 /// A queue of the broker to declare, with its bindings.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct BrokerQueue {
     name: String,
@@ -160,13 +160,13 @@ impl Topology {
 
     pub(super) fn check(&self) -> Result<(), Error> {
         for exchange in &self.exchanges {
-            check_bytes("exchange name", exchange.name.len(), 1..=255)?;
+            check_short("exchange name", &exchange.name, 1)?;
         }
         for queue in &self.queues {
-            check_bytes("queue name", queue.name.len(), 1..=255)?;
+            check_short("queue name", &queue.name, 1)?;
             for (exchange, key) in &queue.bindings {
-                check_bytes("exchange name", exchange.len(), 1..=255)?;
-                check_bytes("routing key", key.len(), 0..=255)?;
+                check_short("exchange name", exchange, 1)?;
+                check_short("routing key", key, 0)?;
             }
         }
         Ok(())
