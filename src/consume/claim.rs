@@ -1,21 +1,16 @@
 //! A subscription's claim loop: whenever there is room and due work, claim one batch.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::hold::Claim;
-use super::instance::Ticket;
 use super::sizer::{BATCH_BYTES, BATCH_ROWS, Sizer};
 use super::subscription::Subscription;
-use super::verdict::MOST_UNSETTLED;
-use super::waiting::{Delivery, PATIENCE};
 use crate::Priority;
-use crate::store::{self, Claimant, Kind, Row};
-use crate::time::Micros;
+use crate::store::{self, Claimant, Kind};
 use crate::watch::Watch;
 
 const PAUSE_POLL: Duration = Duration::from_millis(500);
@@ -213,56 +208,6 @@ async fn wait_while_paused(subscription: &Subscription) {
         }
         if timeout(PAUSE_POLL, subscription.stopped.cancelled()).await.is_ok() {
             return;
-        }
-    }
-}
-
-impl Subscription {
-    pub(super) fn claimant(&self, ticket: &Ticket) -> Claimant {
-        let (plan, waiting) = (self.plan(), self.waiting.lock());
-        Claimant {
-            group: self.group,
-            owner: self.instance.id,
-            token: ticket.token,
-            slow: plan.batch_wait > PATIENCE || waiting.is_slow(),
-            transactional: self.spares.were_asked_for(),
-            limits: plan.limits,
-            idle: waiting.room(&plan).0,
-        }
-    }
-
-    fn room_for_claim(&self) -> usize {
-        let plan = self.plan();
-        let mut waiting = self.waiting.lock();
-        waiting.out_of_bytes = self.instance.ahead.left() == 0;
-        let (idle, ahead) = waiting.room(&plan);
-        if self.unsettled.load(Relaxed) >= MOST_UNSETTLED {
-            0
-        } else if waiting.out_of_bytes {
-            idle
-        } else {
-            idle.saturating_add(ahead)
-        }
-    }
-
-    /// The database's clock read `now` at some moment after `asked`.
-    fn accept(&self, rows: Vec<Row>, (asked, now): (Instant, Micros), claim: Arc<Claim>) {
-        let since = Instant::now();
-        self.waiting.lock().extend(rows.into_iter().map(|row| Delivery {
-            hold: claim.hold(&row),
-            _spent: self.instance.ahead.spend(row.content.bytes()),
-            deadline: row.terms.expires_at.and_then(|at| asked.checked_add(at.since(now))),
-            lag: now.since(row.execute_at.max(row.created_at)),
-            row,
-            since,
-        }));
-    }
-
-    pub(super) fn release_waiting(&self, all: bool) {
-        let plan = self.plan();
-        let stale = self.waiting.lock().take_stale(&plan, all);
-        for delivery in stale {
-            self.instance.settler.submit(delivery.hold.release());
         }
     }
 }

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use tracing::Instrument;
 
+use super::cancel::unless_cancelled;
 use super::handler::{Callback, guarded};
 use super::hold::Claim;
 use super::plan::{self, Plan};
-use super::run::{headers, key, log, unless_cancelled};
+use super::run::log;
 use super::sizer::Sizer;
 use super::subscription::Subscription;
-use super::{Hold, Verdict};
-use crate::DeadLetter;
+use super::{Hold, Verdict, unpack};
 use crate::store::{self, Counts, Row};
 
 const MOST_AT_ONCE: usize = 100;
@@ -71,18 +71,7 @@ async fn call(subscription: &Subscription, plan: &Plan, callback: &Callback, hol
     let instance = &subscription.instance;
     let (topic, group) = (&*subscription.feed.topic, &*subscription.name);
     let span = tracing::info_span!(parent: None, "dead_letter", topic, group, id = row.id.id);
-    let dead = DeadLetter {
-        headers: headers(&row).unwrap_or_default(),
-        id: row.id.id,
-        topic: topic.to_owned(),
-        group: group.to_owned(),
-        retry_count: row.counts.retries,
-        dedup_key: key(&row.content.dedup_key),
-        ordering_key: key(&row.content.ordering_key),
-        created_at: row.created_at.to_system(),
-        payload: row.content.payload,
-        reason: row.reason.unwrap_or_default(),
-    };
+    let dead = unpack::dead_letter(subscription, row);
     let (counts, outages) = (hold.counts, instance.store.outages());
     let work = guarded(plan.timeout, || callback(dead)).instrument(span);
     let verdict = match unless_cancelled(subscription, &[&hold], work).await {

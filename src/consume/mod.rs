@@ -1,12 +1,14 @@
 //! Consuming. A message goes through `claim`, `run` and `settle`, in that order.
 
 mod builder;
+mod cancel;
 mod claim;
 mod dead_letter;
 mod feed;
 mod handler;
 mod hold;
 mod instance;
+mod intake;
 mod meter;
 mod plan;
 mod route;
@@ -18,6 +20,7 @@ mod subscription;
 mod subscriptions;
 #[cfg(feature = "testing")]
 mod testing;
+mod unpack;
 mod verdict;
 mod waiting;
 

@@ -1,21 +1,19 @@
 //! Running handlers.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use futures_util::future::OptionFuture;
-use tokio::time::{Instant, sleep};
-use tokio_util::sync::CancellationToken;
+use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::handler::{Outcome, Undecoded, guarded};
+use super::cancel::unless_cancelled;
+use super::handler::{Outcome, guarded};
 use super::plan::{self, Plan};
 use super::subscription::Subscription;
 use super::waiting::Delivery;
-use super::{Hold, Instance, Verdict};
+use super::{Hold, Verdict, unpack};
 use crate::send::{Ending, Settlement};
-use crate::store::{Change, Fence, Row, Settles};
-use crate::{Failure, Headers, Message, telemetry};
+use crate::store::{Change, Settles};
+use crate::{Failure, telemetry};
 
 pub(crate) const UNFINISHED: &str = "the handler returned Ok, but the transaction from `message.begin()` \
     was neither committed nor rolled back, so its writes were lost";
@@ -77,7 +75,7 @@ async fn call(subscription: &Subscription, plan: &Plan, mut batch: Vec<Delivery>
             spares: subscription.spares.clone(),
         };
         let settlement = Settlement::new(Some(settles), instance.outbox.clone());
-        let message = message(subscription, row, settlement.clone());
+        let message = unpack::message(subscription, row, settlement.clone());
         if let Ok(message) = &message {
             telemetry::link(&span, &message.headers, alone);
         }
@@ -153,48 +151,6 @@ pub(super) fn log(subscription: &Subscription, hold: &Hold, failure: &Failure, w
     }
 }
 
-/// Runs `work` until the subscription's grace ends or these claims are no longer safely ours.
-pub(super) async fn unless_cancelled<T>(
-    subscription: &Subscription,
-    holds: &[&Hold],
-    work: impl Future<Output = T>,
-) -> Option<T> {
-    let instance = &subscription.instance;
-    let ordered =
-        holds.iter().find(|hold| hold.ordered).and_then(|hold| hold.claim.ticket.as_ref());
-    let mut work = Box::pin(work);
-    let output = tokio::select! {
-        biased;
-        output = &mut work => Some(output),
-        () = subscription.cancelled.cancelled() => None,
-        () = claim_lost(instance, holds) => None,
-        // Others will take the key, and must not find this handler still at work.
-        Some(()) = OptionFuture::from(ordered.map(|ticket| ticket.lapsed())) => None,
-    };
-    // The handler's destructors are users' code too.
-    let _ = catch_unwind(AssertUnwindSafe(|| drop(work)));
-    output
-}
-
-async fn claim_lost(instance: &Instance, holds: &[&Hold]) {
-    struct Listed<'a>(&'a Instance, Vec<Fence>);
-
-    impl Drop for Listed<'_> {
-        fn drop(&mut self) {
-            self.1.iter().for_each(|fence| drop(self.0.long_runs.remove(fence)));
-        }
-    }
-
-    // Nobody takes a claim this young, so quick handlers skip the bookkeeping.
-    sleep(instance.config.heartbeat()).await;
-    let lost = CancellationToken::new();
-    let listed = Listed(instance, holds.iter().map(|hold| hold.fence).collect());
-    for fence in &listed.1 {
-        instance.long_runs.insert(*fence, lost.clone());
-    }
-    lost.cancelled().await;
-}
-
 fn span(subscription: &Subscription, batch: &[Delivery]) -> tracing::Span {
     let (topic, group) = (&*subscription.feed.topic, &*subscription.name);
     match batch {
@@ -204,35 +160,4 @@ fn span(subscription: &Subscription, batch: &[Delivery]) -> tracing::Span {
         }
         _ => tracing::info_span!(parent: None, "batch", topic, group, messages = batch.len()),
     }
-}
-
-fn message(subscription: &Subscription, row: Row, settlement: Arc<Settlement>) -> Undecoded {
-    if row.apart.is_some() && row.content.payload.is_empty() {
-        return Err("its payload is missing from mq_payload: restore that table".into());
-    }
-    Ok(Message {
-        headers: headers(&row)?,
-        id: row.id.id,
-        topic: subscription.feed.topic.to_string(),
-        group: subscription.name.clone(),
-        retry_count: row.counts.retries,
-        dedup_key: key(&row.content.dedup_key),
-        ordering_key: key(&row.content.ordering_key),
-        created_at: row.created_at.to_system(),
-        execute_at: row.execute_at.to_system(),
-        payload: row.content.payload,
-        settlement: Some(settlement),
-    })
-}
-
-pub(super) fn headers(row: &Row) -> Result<Headers, Failure> {
-    let Some(json) = &row.content.headers else {
-        return Ok(Headers::new());
-    };
-    serde_json::from_str(json)
-        .map_err(|error| format!("the headers are not a JSON object of strings: {error}").into())
-}
-
-pub(super) fn key(bytes: &Option<Vec<u8>>) -> Option<String> {
-    bytes.as_ref().map(|bytes| String::from_utf8_lossy(bytes).into_owned())
 }

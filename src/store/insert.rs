@@ -2,65 +2,20 @@
 //!
 //! Users' bytes go only as parameters, because sqlx logs the text of statements on this connection.
 
-use std::collections::HashMap;
 use std::mem::ManuallyDrop;
-use std::time::Duration;
 
-use sqlx::query_builder::Separated;
 use sqlx::{Connection, MySql, MySqlConnection, QueryBuilder};
 
 use super::fault::{self, within};
 use super::lease::DEADLINE;
-use super::sql::{NOW, datetime, execute, fetch_and_last, get, list};
-use super::{Content, Store, payloads};
+use super::sql::{execute, fetch_and_last};
+use super::{Draft, Due, Store, dedup, payloads};
 use crate::limits::split;
-use crate::time::Micros;
 use crate::{Error, Priority};
 
 /// After a deadlock the server has rolled back, but sqlx does not know and later statements would
 /// autocommit. Outside a transaction a savepoint does not outlive its statement, so this fails.
 pub(super) const PROBE: &str = "SAVEPOINT mq_probe; RELEASE SAVEPOINT mq_probe";
-
-/// A message that passed every check.
-#[derive(Debug, Default)]
-pub(crate) struct Draft {
-    pub(crate) content: Content,
-    pub(crate) due: Due,
-    pub(crate) priority: Priority,
-    pub(crate) expiry: Option<Due>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Due {
-    #[default]
-    Now,
-    In(Duration),
-    At(Micros),
-}
-
-impl Due {
-    /// As an expression.
-    pub(super) fn sql(self) -> String {
-        match self {
-            Self::Now => NOW.into(),
-            Self::In(delay) => format!("{NOW} + INTERVAL {} MICROSECOND", Micros::span(delay)),
-            Self::At(at) => format!("TIMESTAMP'{}'", datetime(at)),
-        }
-    }
-
-    /// As parameters, with the same text whatever the value.
-    fn push(due: Option<Self>, values: &mut Separated<'_, MySql, &str>) {
-        let (at, delay) = match due {
-            None => (None, None),
-            Some(Self::Now) => (None, Some(0)),
-            Some(Self::In(delay)) => (None, Some(Micros::span(delay))),
-            Some(Self::At(at)) => (Some(datetime(at)), None),
-        };
-        values.push("COALESCE(CAST(").push_bind_unseparated(at);
-        values.push_unseparated(format_args!(" AS DATETIME(6)), {NOW} + INTERVAL "));
-        values.push_bind_unseparated(delay).push_unseparated(" MICROSECOND)");
-    }
-}
 
 /// What keeps half of a send from being committed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -191,7 +146,11 @@ impl Insert<'_> {
         // Sorted, so that two batches with the same keys cannot deadlock.
         keys.sort_unstable();
         for part in split(&keys, |_| 0, max_bytes, shape) {
-            within(DEADLINE, self.take_keys(conn, &keys[part], &mut stored)).await?;
+            within(
+                DEADLINE,
+                dedup::take(conn, &self.store.server, self.topic, &keys[part], &mut stored),
+            )
+            .await?;
         }
 
         let large = drafts
@@ -247,57 +206,5 @@ impl Insert<'_> {
             },
         );
         Ok(query.build().execute(conn).await?.last_insert_id())
-    }
-
-    /// Takes the keys for their messages, and deletes each message whose key was taken before.
-    async fn take_keys(
-        &self,
-        conn: &mut MySqlConnection,
-        keys: &[(&[u8], usize)],
-        stored: &mut [Stored],
-    ) -> sqlx::Result<()> {
-        let prefix = self.store.server.past_snapshot();
-        // IGNORE takes a shared lock on a duplicate, so mere duplicates do not wait for each other.
-        let mut insert = QueryBuilder::<MySql>::new(format!(
-            "{prefix}INSERT IGNORE INTO mq_dedup (topic, dedup_key, message_id) "
-        ));
-        insert.push_values(keys, |mut values, (key, index)| {
-            values.push_bind(self.topic.as_bytes()).push_bind(*key).push_bind(stored[*index].0);
-        });
-        if insert.build().execute(&mut *conn).await?.rows_affected() == keys.len() as u64 {
-            return Ok(());
-        }
-
-        // A locking read, because the caller's snapshot may be older than the first message.
-        let mut select = QueryBuilder::<MySql>::new(format!(
-            "{prefix}SELECT dedup_key, message_id FROM mq_dedup FORCE INDEX (PRIMARY) WHERE topic = "
-        ));
-        select.push_bind(self.topic.as_bytes()).push(" AND dedup_key IN (");
-        let mut listed = select.separated(",");
-        for (key, _) in keys {
-            listed.push_bind(*key);
-        }
-        select.push(") LOCK IN SHARE MODE");
-        let mut firsts: HashMap<Vec<u8>, u64> = HashMap::new();
-        for row in select.build().fetch_all(&mut *conn).await? {
-            firsts.insert(get(&row, 0)?, get(&row, 1)?);
-        }
-
-        let mut duplicates = Vec::new();
-        for (key, index) in keys {
-            let first = *firsts.get(*key).ok_or(sqlx::Error::RowNotFound)?;
-            if first != stored[*index].0 {
-                duplicates.push(stored[*index].0);
-                stored[*index] = (first, true);
-            }
-        }
-        // Deleted and not rolled back to a savepoint, which could leave locks that block others.
-        let sql = format!(
-            "{}DELETE m FROM JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$')) j
-            STRAIGHT_JOIN mq_message m FORCE INDEX (PRIMARY) ON m.id = j.id AND m.copy = 0",
-            self.store.server.past_safe_updates(),
-            list(duplicates)
-        );
-        execute(conn, sql).await.map(drop)
     }
 }

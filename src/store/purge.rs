@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use sqlx::MySqlConnection;
 
-use super::sql::{Hex, execute, fetch, fetch_ids, get, list, literal, text, with_json};
+use super::sql::{execute, fetch, fetch_ids, get, list, text, with_json};
 use super::take::take_finished;
-use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, payloads, pins, scan};
+use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, dedup, payloads, pins, scan};
 use crate::time::Micros;
 
 /// A lane with rows to delete.
@@ -82,7 +82,9 @@ async fn purge(
         rows.push(Finished { id: RowId::read(row)?, dedup_key: get(row, 2)?, apart });
     }
 
-    let mut keys = lock_keys(conn, &lane.topic, &mut rows).await?;
+    let keys = rows.iter().filter_map(|row| row.dedup_key.as_deref());
+    let (mut keys, busy) = dedup::lock(conn, &lane.topic, keys.collect()).await?;
+    rows.retain(|row| !busy.contains(&row.id.id));
     let mut large: Vec<u64> = rows.iter().filter(|row| row.apart).map(|row| row.id.id).collect();
     let busy = payloads::lock(conn, &large).await?;
     rows.retain(|row| !busy.contains(&row.id.id));
@@ -101,41 +103,10 @@ async fn purge(
         still_there(conn, keys.iter().map(|(id, _)| *id).chain(large.clone()).collect()).await?;
     keys.retain(|(id, _)| !used.contains(id));
     large.retain(|id| !used.contains(id));
-    delete_keys(conn, &lane.topic, keys).await?;
+    dedup::delete(conn, &lane.topic, keys).await?;
     payloads::delete(conn, &large).await?;
     execute(conn, "COMMIT").await?;
     Ok(progress.more)
-}
-
-/// Locks the deduplication keys of these messages, and drops from the batch any whose key is
-/// locked: by a sender that met it as a duplicate, or by the purge of another group's copy.
-async fn lock_keys(
-    conn: &mut MySqlConnection,
-    topic: &str,
-    rows: &mut Vec<Finished>,
-) -> sqlx::Result<HashSet<(u64, Vec<u8>)>> {
-    let keys = list(rows.iter().flat_map(|row| &row.dedup_key).map(literal));
-    if keys.is_empty() {
-        return Ok(HashSet::new());
-    }
-    let sql = format!(
-        "SELECT message_id, dedup_key FROM mq_dedup FORCE INDEX (PRIMARY)
-        WHERE topic = {} AND dedup_key IN ({keys})",
-        literal(topic)
-    );
-    let locked = read_keys(conn, format!("{sql} FOR UPDATE SKIP LOCKED")).await?;
-    let all = read_keys(conn, sql).await?;
-    let busy: HashSet<u64> = all.difference(&locked).map(|(id, _)| *id).collect();
-    rows.retain(|row| !busy.contains(&row.id.id));
-    Ok(locked)
-}
-
-async fn read_keys(
-    conn: &mut MySqlConnection,
-    sql: String,
-) -> sqlx::Result<HashSet<(u64, Vec<u8>)>> {
-    let rows = fetch(conn, sql).await?;
-    rows.iter().map(|row| Ok((get(row, 0)?, get(row, 1)?))).collect()
 }
 
 /// A statement of its own, because inside a DELETE this read would take locks.
@@ -150,21 +121,4 @@ async fn still_there(conn: &mut MySqlConnection, ids: Vec<u64>) -> sqlx::Result<
             .await
         }
     }
-}
-
-async fn delete_keys(
-    conn: &mut MySqlConnection,
-    topic: &str,
-    keys: HashSet<(u64, Vec<u8>)>,
-) -> sqlx::Result<()> {
-    if keys.is_empty() {
-        return Ok(());
-    }
-    let sql = format!(
-        "DELETE d FROM JSON_TABLE('[{keys}]', '$[*]' COLUMNS (hex VARBINARY(512) PATH '$')) j
-        STRAIGHT_JOIN mq_dedup d FORCE INDEX (PRIMARY) ON d.topic = {topic} AND d.dedup_key = UNHEX(j.hex)",
-        keys = list(keys.iter().map(|(_, key)| format!("\"{}\"", Hex(key)))),
-        topic = literal(topic),
-    );
-    execute(conn, sql).await.map(drop)
 }

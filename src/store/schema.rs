@@ -76,7 +76,8 @@ async fn inspect_on(conn: &mut MySqlConnection, create: bool) -> Result<Server, 
     match missing {
         None => Ok(server),
         Some(Missing::Schema) => refuse(
-            "the queue's tables are missing: call `reliable_mq::migrate`, or apply init.sql".into(),
+            "the queue's tables are missing: call `reliable_mq::migrate`, run `reliable-mq migrate`, \
+            or apply init.sql".into(),
         ),
         Some(Missing::Table(table)) => refuse(format!(
             "table {table} is missing: grant this account SELECT, INSERT, UPDATE and DELETE on it, \

@@ -1,17 +1,15 @@
 //! Ending claims. Every write here is fenced by the claim's token.
 
 use std::collections::{HashMap, HashSet};
-use std::time::Duration;
 
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
-use super::brief::{self, Holder, UNWRITTEN};
+use super::brief::{self, Brief, Holder, UNWRITTEN};
 use super::handover::{Successor, promote_after};
 use super::rows::{self, BY_ID, matching};
-use super::sql::{NOW, NOW_MICROS, execute, fetch_and_last, get, with_json};
-use super::{Counts, GroupId, Kind, RowId, Store, failures};
-use crate::limits::split;
+use super::sql::{NOW_MICROS, execute, fetch_and_last, get};
+use super::{GroupId, Rewrite, RowId, Store, rewrite};
 use crate::time::Micros;
 
 /// A handler or a dead-letter callback has the row.
@@ -41,25 +39,6 @@ pub(crate) enum Change {
     /// Done, and holding an ordering key.
     DoneInOrder,
     Rewrite(Rewrite),
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Rewrite {
-    pub(crate) next: Next,
-    pub(crate) counts: Counts,
-    /// `None` keeps the due time, and with it the message's place.
-    pub(crate) delay: Option<Duration>,
-    pub(crate) failure: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Next {
-    Pending,
-    Suspect,
-    Dead,
-    /// Dead, and giving up its ordering key.
-    DeadMovingOn,
-    Closed,
 }
 
 #[derive(Debug)]
@@ -106,6 +85,90 @@ fn fences(rows: &[MySqlRow]) -> sqlx::Result<HashSet<Fence>> {
     rows.iter().map(Fence::read).collect()
 }
 
+/// The rows that a settle has found, and the brief claims that the unwritten ones may be in.
+struct Found<'a> {
+    rows: HashSet<Fence>,
+    brief: &'a [Brief],
+}
+
+impl Found<'_> {
+    fn brief_holder(&self, fence: &Fence) -> Option<Holder> {
+        let unwritten = self.rows.contains(&Fence { token: NO_TOKEN, ..*fence });
+        let mut holders = self.brief.iter().map(|brief| brief.holder);
+        holders.find(|holder| unwritten && holder.token == fence.token)
+    }
+
+    fn holds(&self, fence: &Fence) -> bool {
+        self.brief_holder(fence).is_some() || self.rows.contains(fence)
+    }
+}
+
+/// The changes of one settle, sorted by the statements that they need.
+#[derive(Default)]
+struct Writes<'a> {
+    /// By the group that a brief claim has yet to write.
+    done: HashMap<Option<GroupId>, Vec<RowId>>,
+    done_in_order: Vec<RowId>,
+    rewrites: Vec<(RowId, &'a Rewrite)>,
+    /// Those of the rewrites that are in a brief claim.
+    unwritten: HashMap<Holder, Vec<RowId>>,
+    /// How many rows leave each brief claim.
+    leaving: HashMap<Holder, usize>,
+}
+
+impl<'a> Writes<'a> {
+    fn add(&mut self, row: RowId, holder: Option<Holder>, change: &'a Change) {
+        if let Some(holder) = holder {
+            *self.leaving.entry(holder).or_default() += 1;
+        }
+        match change {
+            Change::Done => self.done.entry(holder.map(|it| it.group)).or_default().push(row),
+            Change::DoneInOrder => self.done_in_order.push(row),
+            Change::Rewrite(rewrite) => {
+                self.rewrites.push((row, rewrite));
+                if let Some(holder) = holder {
+                    self.unwritten.entry(holder).or_default().push(row);
+                }
+            }
+        }
+    }
+
+    /// Returns the rows that passed their ordering key on.
+    async fn commit(
+        mut self,
+        conn: &mut MySqlConnection,
+        brief: &[Brief],
+        max_bytes: usize,
+    ) -> sqlx::Result<HashMap<RowId, Micros>> {
+        for (holder, rows) in self.unwritten {
+            rows::update(conn, &holder.assignments(), rows).await?;
+        }
+        rewrite::apply(conn, &self.rewrites, max_bytes).await?;
+
+        let mut passed_on = HashMap::new();
+        for passing in promote_after(conn, self.done_in_order.clone()).await? {
+            if let Successor::Promoted(_, due) = passing.next {
+                passed_on.insert(passing.holder, due);
+            }
+        }
+        let passed = passed_on.keys().copied().collect::<Vec<_>>();
+        rows::update(conn, &format!("{MARK_DONE}, holds_key = 0"), passed).await?;
+        self.done_in_order.retain(|row| !passed_on.contains_key(row));
+        self.done.entry(None).or_default().extend(self.done_in_order);
+
+        let updates = self.done.into_iter().filter_map(|(group, rows)| {
+            let assign = group.map(|group| format!(", group_id = {}", group.0)).unwrap_or_default();
+            Some(format!("UPDATE {BY_ID} SET {MARK_DONE}{assign} WHERE {};", matching(rows)?))
+        });
+        // Last, and with the commit, because another settle may need the same claim.
+        let counts = brief
+            .iter()
+            .filter_map(|brief| Some(brief.count_off(*self.leaving.get(&brief.holder)?)));
+        execute(conn, updates.chain(counts).collect::<String>() + "COMMIT").await?;
+        Ok(passed_on)
+    }
+}
+
 async fn settle(
     conn: &mut MySqlConnection,
     claims: &[Fence],
@@ -119,121 +182,27 @@ async fn settle(
         "BEGIN; SELECT id, copy, {token} FROM {BY_ID} WHERE {all} {held} FOR UPDATE SKIP LOCKED;
         SELECT {NOW_MICROS}"
     );
-    let (found, now) = fetch_and_last(conn, sql).await?;
-    let found = fences(&found)?;
+    let (rows, now) = fetch_and_last(conn, sql).await?;
+    let rows = fences(&rows)?;
     // Read after the lock, because a brief claim cannot end while a row of it is locked unwritten.
-    let brief = match claims.iter().all(|fence| found.contains(fence)) {
+    let brief = match claims.iter().all(|fence| rows.contains(fence)) {
         true => Vec::new(),
         false => brief::of(conn, claims).await?,
     };
-    let by_token: HashMap<u64, Holder> =
-        brief.iter().map(|brief| (brief.holder.token, brief.holder)).collect();
-    let in_brief_claim = |found: &HashSet<Fence>, fence: &Fence| {
-        by_token
-            .get(&fence.token)
-            .copied()
-            .filter(|_| found.contains(&Fence { token: NO_TOKEN, ..*fence }))
-    };
-    let holds = |found: &HashSet<Fence>, fence: &Fence| {
-        in_brief_claim(found, fence).is_some() || found.contains(fence)
-    };
-    let written = claims.iter().enumerate();
-    let written: Vec<_> =
-        written.map(|(index, fence)| holds(&found, fence).then(|| decide(index))).collect();
+    let found = Found { rows, brief: &brief };
+    let decided = |(index, fence)| found.holds(fence).then(|| decide(index));
+    let written: Vec<Option<Change>> = claims.iter().enumerate().map(decided).collect();
 
-    let (mut rewrites, mut skipped, mut holders) = (Vec::new(), Vec::new(), Vec::new());
-    // By the group that a brief claim has yet to write.
-    let mut done: HashMap<Option<GroupId>, Vec<RowId>> = HashMap::new();
-    let mut unwritten: HashMap<Holder, Vec<RowId>> = HashMap::new();
-    let mut counts: HashMap<Holder, usize> = HashMap::new();
+    let (mut writes, mut skipped) = (Writes::default(), Vec::new());
     for (fence, change) in claims.iter().zip(&written) {
-        let holder = in_brief_claim(&found, fence);
-        holder.into_iter().for_each(|holder| *counts.entry(holder).or_default() += 1);
         match change {
+            Some(change) => writes.add(fence.row, found.brief_holder(fence), change),
             None => skipped.push(*fence),
-            Some(Change::Done) => {
-                done.entry(holder.map(|holder| holder.group)).or_default().push(fence.row)
-            }
-            Some(Change::DoneInOrder) => holders.push(fence.row),
-            Some(Change::Rewrite(rewrite)) => {
-                rewrites.push((fence.row, rewrite));
-                holder
-                    .into_iter()
-                    .for_each(|holder| unwritten.entry(holder).or_default().push(fence.row));
-            }
         }
     }
-    let still =
-        fences(&rows::read(conn, &token, skipped.iter().map(|fence| fence.row), &held).await?)?;
-    let locked = skipped.into_iter().filter(|fence| holds(&still, fence)).collect();
-    for (holder, rows) in unwritten {
-        rows::update(conn, &holder.assignments(), rows).await?;
-    }
-
-    // JSON can take six bytes for one.
-    let size = |(_, rewrite): &(RowId, &Rewrite)| {
-        128 + 6 * rewrite.failure.as_ref().map_or(0, String::len)
-    };
-    for part in split(&rewrites, size, max_bytes, |count| count) {
-        rewrite(conn, &rewrites[part]).await?;
-    }
-    let mut passed_on = HashMap::new();
-    for passing in promote_after(conn, holders.clone()).await? {
-        if let Successor::Promoted(_, due) = passing.next {
-            passed_on.insert(passing.holder, due);
-        }
-    }
-    let (passed, kept): (Vec<_>, Vec<_>) =
-        holders.into_iter().partition(|row| passed_on.contains_key(row));
-    rows::update(conn, &format!("{MARK_DONE}, holds_key = 0"), passed).await?;
-    done.entry(None).or_default().extend(kept);
-    let updates = done.into_iter().filter_map(|(group, rows)| {
-        let assign = group.map(|group| format!(", group_id = {}", group.0)).unwrap_or_default();
-        Some(format!("UPDATE {BY_ID} SET {MARK_DONE}{assign} WHERE {};", matching(rows)?))
-    });
-    // Last, and with the commit, because another settle may need the same claim.
-    let counts =
-        brief.iter().filter_map(|brief| Some(brief.count_off(*counts.get(&brief.holder)?)));
-    execute(conn, updates.chain(counts).collect::<String>() + "COMMIT").await?;
+    let unlocked = rows::read(conn, &token, skipped.iter().map(|fence| fence.row), &held).await?;
+    let still = Found { rows: fences(&unlocked)?, brief: &brief };
+    let locked = skipped.into_iter().filter(|fence| still.holds(fence)).collect();
+    let passed_on = writes.commit(conn, &brief, max_bytes).await?;
     Ok(Settled { now: Micros(now), written, passed_on, locked })
-}
-
-async fn rewrite(conn: &mut MySqlConnection, rewrites: &[(RowId, &Rewrite)]) -> sqlx::Result<()> {
-    let sql = format!(
-        "UPDATE JSON_TABLE(?, '$[*]' COLUMNS (
-            id BIGINT UNSIGNED PATH '$[0]', copy INT UNSIGNED PATH '$[1]', status INT PATH '$[2]',
-            stage INT PATH '$[3]', retries INT UNSIGNED PATH '$[4]', crashes INT PATH '$[5]',
-            callbacks INT PATH '$[6]', delay_us BIGINT PATH '$[7]', failed INT PATH '$[8]',
-            error VARCHAR(2100) CHARACTER SET utf8mb4 PATH '$[9]')) j
-        STRAIGHT_JOIN mq_message m FORCE INDEX (PRIMARY) ON m.id = j.id AND m.copy = j.copy
-        SET m.status = j.status, m.stage = j.stage, m.retry_count = j.retries, m.token = 0,
-            m.crash_count = j.crashes, m.callbacks_left = j.callbacks, m.updated_at = {NOW},
-            m.execute_at = IF(j.delay_us < 0, m.execute_at, {NOW} + INTERVAL j.delay_us MICROSECOND),
-            m.failures = IF(j.failed, {failures}, m.failures)",
-        failures = failures::with("m.failures", "j.error"),
-    );
-    let values = rewrites.iter().map(|(row, rewrite)| {
-        let (status, stage) = match rewrite.next {
-            Next::Pending => (0, Kind::Ready),
-            Next::Suspect => (0, Kind::Suspect),
-            Next::Closed => (4, Kind::Ready),
-            Next::Dead => (3, Kind::Ready),
-            Next::DeadMovingOn => (3, Kind::Handover),
-        };
-        let counts = rewrite.counts;
-        (
-            row.id,
-            row.copy,
-            status,
-            stage as u8,
-            counts.retries,
-            counts.crashes,
-            counts.callbacks_left,
-            rewrite.delay.map_or(-1, Micros::span),
-            u8::from(rewrite.failure.is_some()),
-            rewrite.failure.as_deref().unwrap_or_default(),
-        )
-    });
-    let values: Vec<_> = values.collect();
-    with_json(conn, sql, values).await.map(drop)
 }

@@ -3,11 +3,12 @@
 use sqlx::mysql::MySqlRow;
 use sqlx::{MySqlConnection, Row as _};
 
-use super::brief::{Stretches, YOUNG, claimed_among};
+use super::brief::claimed_among;
 use super::expiry::close_expired;
 use super::lane::{LINGERING, STOP_AT_END};
 use super::rows::{self, Listed, details, ids, lock, update};
 use super::sql::{NOW_MICROS, fetch, fetch_and_last, get};
+use super::stretches::{Stretches, YOUNG};
 use super::{Kind, Lane, Position, RowId};
 use crate::limits::fitting;
 use crate::time::Micros;

@@ -129,7 +129,7 @@ async fn the_senders_transaction_is_the_same_for_any_number_of_groups() {
         );
     }
     assert_eq!(transactions[0], transactions[1]);
-    assert_eq!((transactions[0].len(), db.count("TRUE").await), (4, 3));
+    assert_eq!((transactions[0].len(), db.count("TRUE").await), (3, 3));
 }
 
 #[tokio::test]

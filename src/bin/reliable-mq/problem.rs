@@ -48,11 +48,6 @@ impl From<Error> for Problem {
             Error::CommitUnknown(_) => Exit::CommitUnknown,
             _ => Exit::Failed,
         };
-        exit.because(for_operators(&reliable_mq::Failure::from(error).to_string()))
+        exit.because(reliable_mq::Failure::from(error).to_string())
     }
-}
-
-/// The library names its own function as the cure for a missing schema.
-pub(crate) fn for_operators(text: &str) -> String {
-    text.replace("call `reliable_mq::migrate`", "run `reliable-mq migrate`")
 }

@@ -6,7 +6,7 @@ use super::Context;
 use crate::output::human::counted;
 use crate::output::table::Column::{Text, Wrapped};
 use crate::output::table::{Table, Tone, cell};
-use crate::problem::{Exit, Result, for_operators};
+use crate::problem::{Exit, Result};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -16,8 +16,7 @@ pub(crate) struct Args {
 }
 
 pub(super) async fn run(Context { database, out }: &Context, args: Args) -> Result {
-    let mut findings = admin::doctor(database.pool().await?).await?;
-    findings.iter_mut().for_each(|finding| finding.text = for_operators(&finding.text));
+    let findings = admin::doctor(database.pool().await?).await?;
     let printed = out.rows(&findings, table, "");
     // A closed pipe must not turn a bad result into success.
     let failing = if args.strict { Level::Warning } else { Level::Error };

@@ -1,0 +1,59 @@
+//! Turning a claimed row into what a handler or a dead-letter callback receives.
+
+use std::sync::Arc;
+
+use super::handler::Undecoded;
+use super::subscription::Subscription;
+use crate::send::Settlement;
+use crate::store::Row;
+use crate::{DeadLetter, Failure, Headers, Message};
+
+pub(super) fn message(
+    subscription: &Subscription,
+    row: Row,
+    settlement: Arc<Settlement>,
+) -> Undecoded {
+    if row.apart.is_some() && row.content.payload.is_empty() {
+        return Err("its payload is missing from mq_payload: restore that table".into());
+    }
+    Ok(Message {
+        headers: headers(&row)?,
+        id: row.id.id,
+        topic: subscription.feed.topic.to_string(),
+        group: subscription.name.clone(),
+        retry_count: row.counts.retries,
+        dedup_key: key(&row.content.dedup_key),
+        ordering_key: key(&row.content.ordering_key),
+        created_at: row.created_at.to_system(),
+        execute_at: row.execute_at.to_system(),
+        payload: row.content.payload,
+        settlement: Some(settlement),
+    })
+}
+
+pub(super) fn dead_letter(subscription: &Subscription, row: Row) -> DeadLetter {
+    DeadLetter {
+        headers: headers(&row).unwrap_or_default(),
+        id: row.id.id,
+        topic: subscription.feed.topic.to_string(),
+        group: subscription.name.clone(),
+        retry_count: row.counts.retries,
+        dedup_key: key(&row.content.dedup_key),
+        ordering_key: key(&row.content.ordering_key),
+        created_at: row.created_at.to_system(),
+        payload: row.content.payload,
+        reason: row.reason.unwrap_or_default(),
+    }
+}
+
+fn headers(row: &Row) -> Result<Headers, Failure> {
+    let Some(json) = &row.content.headers else {
+        return Ok(Headers::new());
+    };
+    serde_json::from_str(json)
+        .map_err(|error| format!("the headers are not a JSON object of strings: {error}").into())
+}
+
+fn key(bytes: &Option<Vec<u8>>) -> Option<String> {
+    bytes.as_ref().map(|bytes| String::from_utf8_lossy(bytes).into_owned())
+}
