@@ -28,4 +28,5 @@ mod schedules;
 mod sending;
 mod setup;
 mod shutdown;
+mod stored_format;
 mod support;

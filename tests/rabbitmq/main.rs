@@ -8,6 +8,7 @@ mod later_schema;
 mod outages;
 mod outbound;
 mod receipts;
+mod stored_format;
 mod support;
 #[cfg(feature = "rabbitmq-tls")]
 mod tls;

@@ -84,6 +84,14 @@ impl Db {
         db
     }
 
+    /// A dump, and then `migrate`.
+    pub(crate) async fn restored(dump: &str) -> Self {
+        let db = Self::empty().await;
+        db.run(dump).await;
+        migrate(&db.pool).await.unwrap();
+        db
+    }
+
     pub(crate) fn options(&self) -> MySqlConnectOptions {
         self.server.clone().database(&self.name)
     }
@@ -128,9 +136,13 @@ impl Db {
         self.pool.execute(AssertSqlSafe(sql.into())).await.unwrap();
     }
 
-    pub(crate) async fn numbers(&self, sql: impl Into<String>) -> Vec<u64> {
+    pub(crate) async fn texts(&self, sql: impl Into<String>, column: usize) -> Vec<String> {
         let rows = self.pool.fetch_all(AssertSqlSafe(sql.into())).await.unwrap();
-        rows.iter().map(|row| row.get_unchecked::<&str, _>(0).parse().unwrap()).collect()
+        rows.iter().map(|row| row.get_unchecked(column)).collect()
+    }
+
+    pub(crate) async fn numbers(&self, sql: impl Into<String>) -> Vec<u64> {
+        self.texts(sql, 0).await.iter().map(|text| text.parse().unwrap()).collect()
     }
 
     pub(crate) async fn number(&self, sql: impl Into<String>) -> u64 {
