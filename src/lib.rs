@@ -1,4 +1,33 @@
-#![doc = include_str!("../README.md")]
+//! A durable message queue inside the MySQL you already have, with no broker.
+//!
+//! A message exists if, and only if, the transaction that sent it committed. Each group of consumers
+//! then handles it at least once, or it stays visible as a dead letter with the reason.
+//!
+//! ```no_run
+//! use reliable_mq::{Error, Queue, Topic};
+//!
+//! const ORDER_CREATED: Topic<u64> = Topic::new("order.created");
+//!
+//! async fn run(pool: sqlx::MySqlPool) -> Result<(), Error> {
+//!     reliable_mq::migrate(&pool).await?;
+//!     let queue = Queue::new(pool).await?;
+//!
+//!     queue.subscribe(&ORDER_CREATED).handle(|message| async move {
+//!         println!("shipping order {}", message.payload);
+//!         Ok(())
+//!     }).await?;
+//!
+//!     let mut tx = queue.begin().await?;
+//!     sqlx::query("INSERT INTO orders (id) VALUES (42)").execute(&mut *tx).await?;
+//!     queue.send(&mut tx, &ORDER_CREATED, &42).await?;
+//!     tx.commit().await
+//! }
+//! ```
+//!
+//! Everything starts from a [`Queue`]. The [guide] begins with [sending](guide::sending) and
+//! [consuming](guide::consuming), and lists the [Cargo features](guide::setup#cargo-features).
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 pub mod admin;
 mod budget;
@@ -11,6 +40,8 @@ pub mod dashboard;
 mod error;
 mod failure;
 mod finish;
+#[cfg(doc)]
+pub mod guide;
 mod limits;
 mod message;
 mod payload;
@@ -48,28 +79,3 @@ pub use retry::{Exponential, Fixed, Retry, Steps};
 pub use send::{InTransaction, Outgoing, Reschedule, SendBuilder, Sent, Tx};
 pub use store::{Amended, INIT_SQL, Which, migrate};
 pub use topic::{DEFAULT_GROUP, Topic};
-
-/// Compiles the examples in the guides.
-#[cfg(doctest)]
-mod guides {
-    macro_rules! guides {
-        ($($name:ident: $file:literal,)*) => {$(
-            #[doc = include_str!(concat!("../docs/", $file))]
-            mod $name {}
-        )*};
-    }
-
-    guides! {
-        batches: "batches.md",
-        consuming: "consuming.md",
-        deduplication: "deduplication.md",
-        exactly_once: "exactly-once.md",
-        groups: "groups.md",
-        ordering: "ordering.md",
-        sending: "sending.md",
-    }
-    #[cfg(feature = "cron")]
-    guides! {
-        scheduling: "scheduling.md",
-    }
-}

@@ -1,3 +1,4 @@
+#![doc = include_str!("../guide/links.md")]
 #![doc = include_str!("../../docs/dashboard.md")]
 
 mod access;

@@ -1,0 +1,34 @@
+//! The manual. The pages on optional parts are with their modules.
+
+macro_rules! pages {
+    ($($(#[$condition:meta])? $name:ident: $file:literal,)*) => {$(
+        $(#[$condition])?
+        #[doc = include_str!("links.md")]
+        #[doc = include_str!(concat!("../../docs/", $file))]
+        pub mod $name {}
+    )*};
+}
+
+pages! {
+    batches: "batches.md",
+    cli: "cli.md",
+    clusters: "clusters.md",
+    consuming: "consuming.md",
+    deduplication: "deduplication.md",
+    exactly_once: "exactly-once.md",
+    groups: "groups.md",
+    guarantees: "guarantees.md",
+    ordering: "ordering.md",
+    production: "production.md",
+    #[cfg(any(feature = "cron", not(doctest)))]
+    scheduling: "scheduling.md",
+    sending: "sending.md",
+    setup: "setup.md",
+    tables: "tables.md",
+    telemetry: "telemetry.md",
+    troubleshooting: "troubleshooting.md",
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+mod readme {}
