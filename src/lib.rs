@@ -76,6 +76,6 @@ pub use priority::Priority;
 pub use pulse::{Health, LoopHealth};
 pub use queue::Queue;
 pub use retry::{Exponential, Fixed, Retry, Steps};
-pub use send::{InTransaction, Outgoing, Reschedule, SendBuilder, Sent, Tx};
+pub use send::{InTransaction, Outgoing, RescheduleBuilder, SendBuilder, Sent, Tx};
 pub use store::{Amended, INIT_SQL, Which, migrate};
 pub use topic::{DEFAULT_GROUP, Topic};

@@ -84,7 +84,7 @@ impl Message<Vec<u8>> {
 }
 
 /// A message that a group has given up on. It stays in the table with status 3.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeadLetter {
     /// The stored bytes, because failing to decode them may be why it died.

@@ -47,7 +47,7 @@ struct State {
 }
 
 /// Whether a queue can do its work, from [`Queue::health`](crate::Queue::health).
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Health {
     /// The database answers, no loop is failing, and the queue has not been shut down.
@@ -59,7 +59,7 @@ pub struct Health {
 }
 
 /// How one background loop is doing. Times are by this machine's clock.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct LoopHealth {
     /// Such as `heartbeat`, `scan`, `claim` or `settle`.
@@ -134,13 +134,12 @@ impl Pulse {
     }
 
     fn failed(&self, error: &sqlx::Error) -> Duration {
-        let mut state = self.state.lock();
+        let (mut state, task, error) = (self.state.lock(), self.task, describe(error));
         if let Some(repeats) = self.throttle.admit() {
             state.reported = true;
-            let (task, error) = (self.task, describe(error));
             tracing::warn!(task, ?error, repeats, "a database call failed and will be repeated");
         }
-        state.last_error = Some((SystemTime::now(), describe(error)));
+        state.last_error = Some((SystemTime::now(), error));
         let backoff = FIRST_BACKOFF * (1 << state.failures.min(8));
         state.failures = state.failures.saturating_add(1);
         backoff.min(LONGEST_BACKOFF)

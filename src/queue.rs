@@ -13,14 +13,14 @@ use crate::admin::Admin;
 use crate::consume::{Instance, Subscriptions};
 use crate::store::Store;
 use crate::{
-    Amended, Config, Decode, Encode, Error, Health, InTransaction, Outgoing, Reschedule,
+    Amended, Config, Decode, Encode, Error, Health, InTransaction, Outgoing, RescheduleBuilder,
     SendBuilder, Sent, SubscribeBuilder, Topic, Tx, Which, limits, upkeep,
 };
 
 /// One instance of the queue. Clones are cheap and share it.
 ///
 /// Once it has a subscription, only [`shutdown`](Self::shutdown) stops it. Beside the pool, it opens
-/// up to six connections of its own from the pool's options.
+/// up to six connections of its own from the pool's options, and two more for admin calls.
 #[derive(Clone)]
 pub struct Queue {
     pub(crate) subscriptions: Arc<Subscriptions>,
@@ -33,7 +33,9 @@ pub struct Queue {
 impl Queue {
     /// A queue in the pool's database, with the default [`Config`].
     ///
-    /// Fails with [`Error::Unsupported`] if the server or the schema would break a promise.
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the server or the schema would break a promise.
     pub async fn new(pool: MySqlPool) -> Result<Self, Error> {
         Self::with_config(pool, Config::default()).await
     }
@@ -62,6 +64,11 @@ impl Queue {
     }
 
     /// Sends a message inside `tx`. It exists if, and only if, `tx` commits.
+    ///
+    /// # Errors
+    ///
+    /// After [`Error::InvalidInput`] the transaction is still usable. After
+    /// [`Error::TransactionLost`], run all of it again. The same goes for the calls below.
     pub fn send<'a, T: Encode>(
         &'a self,
         tx: &'a mut impl InTransaction,
@@ -109,8 +116,8 @@ impl Queue {
         tx: &'a mut impl InTransaction,
         topic: &Topic<T>,
         which: impl Into<Which>,
-    ) -> Reschedule<'a> {
-        Reschedule::new(&self.instance().outbox, tx, topic, which.into())
+    ) -> RescheduleBuilder<'a> {
+        RescheduleBuilder::new(&self.instance().outbox, tx, topic, which.into())
     }
 
     /// Begins a schedule that sends `payload` at each tick, or changes the one of this name.
@@ -146,6 +153,10 @@ impl Queue {
     }
 
     /// Registers groups without subscribing, all at once, so that each gets the topic's backlog.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`] for a bad name, or for more than 1,000 groups.
     pub async fn declare<T>(
         &self,
         topic: &Topic<T>,

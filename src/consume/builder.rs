@@ -77,8 +77,8 @@ impl<T: Decode> SubscribeBuilder<T> {
     /// Bounds how many of the group's messages are claimed at once, over all instances together.
     ///
     /// It is also this instance's [`concurrency`](Self::concurrency), unless that is set.
-    pub fn global_concurrency(mut self, messages: u32) -> Self {
-        self.limits.concurrency = Some(messages);
+    pub fn global_concurrency(mut self, messages: usize) -> Self {
+        self.limits.concurrency = Some(messages.try_into().unwrap_or(u32::MAX));
         self
     }
 
@@ -137,6 +137,11 @@ impl<T: Decode> SubscribeBuilder<T> {
     }
 
     /// Starts consuming, with one message for each call. Each call gets its own clone of the closure.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidInput`] for an option out of range, [`Error::AlreadySubscribed`], and
+    /// [`Error::ShutDown`].
     pub async fn handle<F, Fut>(self, handler: F) -> Result<(), Error>
     where
         F: FnOnce(Message<T>) -> Fut + Clone + Send + 'static,

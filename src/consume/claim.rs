@@ -119,14 +119,14 @@ async fn from_lane(
     let result = instance.store.claim(&watch.lane, window, by).await;
     match instance.claims.check(result).await {
         None => sizer.learn(None),
-        Some(store::Claim::Limited(wait)) => {
+        Some(store::Claimed::Limited(wait)) => {
             return Some(Limited { until: Instant::now() + wait, by });
         }
-        Some(store::Claim::Refused) => {
+        Some(store::Claimed::Refused) => {
             drop((pass, suspect, ticket));
             wait_while_paused(subscription).await;
         }
-        Some(store::Claim::Won(rows, progress)) => {
+        Some(store::Claimed::Won(rows, progress)) => {
             sizer.learn(Some(&progress));
             pass.finish(&progress);
             match (watch.lane.kind, watch.lane.priority, progress.more) {

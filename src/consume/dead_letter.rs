@@ -46,7 +46,7 @@ async fn run_once(subscription: &Arc<Subscription>, sizer: &mut Sizer) {
     let window = sizer.window(pass.from, plan.concurrency.min(MOST_AT_ONCE));
     let result =
         instance.store.claim(&callbacks.lane, window, subscription.claimant(&ticket)).await;
-    let Some(store::Claim::Won(mut rows, progress)) = instance.claims.check(result).await else {
+    let Some(store::Claimed::Won(mut rows, progress)) = instance.claims.check(result).await else {
         return;
     };
     sizer.learn(Some(&progress));

@@ -36,7 +36,7 @@ impl Feed {
         };
         let new = instance
             .scan
-            .watch_ranks(Lane::new(&topic, GroupId::NONE, Kind::New), config.scan_interval);
+            .watch_priorities(Lane::new(&topic, GroupId::NONE, Kind::New), config.scan_interval);
         let unsorted = watch(Kind::Unsorted, 1);
         let feed = Arc::new(Self {
             instance: instance.clone(),

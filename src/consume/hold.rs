@@ -31,14 +31,14 @@ pub(super) struct Claim {
     in_callback: bool,
     suspect: Option<OwnedSemaphorePermit>,
     /// `None` for a stray that is being taken back.
-    pub(super) ticket: Option<Arc<Ticket>>,
+    pub(super) ticket: Option<Ticket>,
     _task: TaskTrackerToken,
 }
 
 impl Claim {
     pub(super) fn new(
         subscription: &Arc<Subscription>,
-        ticket: Option<Arc<Ticket>>,
+        ticket: Option<Ticket>,
         in_callback: bool,
         suspect: Option<OwnedSemaphorePermit>,
     ) -> Arc<Self> {

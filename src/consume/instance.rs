@@ -48,7 +48,7 @@ pub(crate) struct Instance {
 
 /// Keeps a token registered for as long as any message of its claim is in memory.
 #[derive(Debug)]
-pub(crate) struct Ticket {
+pub(super) struct Ticket {
     pub(super) token: u64,
     term: u64,
     instance: Arc<Instance>,
@@ -118,11 +118,11 @@ impl Instance {
     }
 
     /// Registered before the claim is sent, or upkeep could take its rows for strays.
-    pub(super) fn ticket(self: &Arc<Self>) -> Arc<Ticket> {
+    pub(super) fn ticket(self: &Arc<Self>) -> Ticket {
         let token = self.next_token.fetch_add(1, Relaxed);
         self.tokens.insert(token);
         let instance = self.clone();
-        Arc::new(Ticket { token, term: self.term.load(Relaxed), instance })
+        Ticket { token, term: self.term.load(Relaxed), instance }
     }
 
     pub(super) fn is_alive(&self) -> bool {

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::pulse::Pulse;
 use crate::store::{GroupId, Lane, Store};
 use crate::time::Micros;
-use crate::watch::{Probe, Ranks, Watch};
+use crate::watch::{ByPriority, Probe, Watch};
 
 const HEADS_PER_STATEMENT: usize = 2000;
 /// With more lanes than this, a topic that had nothing unfinished is asked about as a whole.
@@ -45,8 +45,8 @@ impl Scan {
         watch
     }
 
-    pub(super) fn watch_ranks(&self, lane: Lane, idle: Duration) -> Ranks {
-        Ranks::new(|priority| self.watch(Lane { priority, ..lane.clone() }, idle))
+    pub(super) fn watch_priorities(&self, lane: Lane, idle: Duration) -> ByPriority {
+        ByPriority::new(|priority| self.watch(Lane { priority, ..lane.clone() }, idle))
     }
 
     pub(super) async fn run(&self, store: &Store) {

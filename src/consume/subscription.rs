@@ -17,7 +17,7 @@ use super::waiting::Waiting;
 use super::{Instance, claim, dead_letter};
 use crate::pulse::Throttle;
 use crate::store::{GroupId, Kind, Lane, Spares};
-use crate::watch::{Ranks, Watch};
+use crate::watch::{ByPriority, Watch};
 
 /// After the grace period, how long an ending waits for the database.
 const SETTLE_GRACE: Duration = Duration::from_secs(5);
@@ -28,7 +28,7 @@ pub(crate) struct Subscription {
     pub(super) feed: Arc<Feed>,
     pub(super) group: GroupId,
     pub(super) name: String,
-    pub(super) ready: Ranks,
+    pub(super) ready: ByPriority,
     pub(super) suspects: Arc<Watch>,
     pub(super) callbacks: Arc<Watch>,
     pub(super) waiting: Mutex<Waiting>,
@@ -66,7 +66,7 @@ impl Subscription {
             group,
             meter: instance.meters.add(group, &feed.topic, &name),
             name,
-            ready: instance.scan.watch_ranks(
+            ready: instance.scan.watch_priorities(
                 Lane::new(&feed.topic, group, Kind::Ready),
                 instance.config.scan_interval,
             ),

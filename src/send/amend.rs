@@ -12,14 +12,14 @@ use crate::{Amended, Error, Topic, Which};
 
 /// A delayed message that is to move. Say where to, and `.await` that.
 #[must_use = "nothing changes until `.delay(...)` or `.at(...)` is awaited"]
-pub struct Reschedule<'a> {
+pub struct RescheduleBuilder<'a> {
     outbox: &'a Outbox,
     target: Target<'a>,
     topic: Result<Cow<'static, str>, Error>,
     which: Which,
 }
 
-impl<'a> Reschedule<'a> {
+impl<'a> RescheduleBuilder<'a> {
     pub(crate) fn new<T>(
         outbox: &'a Outbox,
         tx: &'a mut impl InTransaction,
@@ -42,7 +42,7 @@ impl<'a> Reschedule<'a> {
     /// `None` cancels it.
     pub(crate) async fn amend(self, when: Option<When>) -> Result<Amended, Error> {
         let (topic, due) = (self.topic?, when.map(When::check).transpose()?);
-        if let Which::Key(key) = &self.which {
+        if let Which::DedupKey(key) = &self.which {
             check_bytes("deduplication key", key.len(), 1..=limits::KEY_BYTES)?;
         }
         let amended = match self.target {
@@ -62,8 +62,8 @@ impl<'a> Reschedule<'a> {
     }
 }
 
-impl fmt::Debug for Reschedule<'_> {
+impl fmt::Debug for RescheduleBuilder<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reschedule").field("which", &self.which).finish_non_exhaustive()
+        f.debug_struct("RescheduleBuilder").field("which", &self.which).finish_non_exhaustive()
     }
 }

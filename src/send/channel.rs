@@ -13,14 +13,14 @@ use tokio::sync::Notify;
 use crate::Priority;
 use crate::budget::{Budget, Spent};
 use crate::store::{Draft, Due, Offer};
-use crate::watch::{Ranks, Watch};
+use crate::watch::{ByPriority, Watch};
 
 /// The server tests each row of a hand-off against every send in it.
 const MOST_SENDS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Channel {
-    pub(crate) new: Ranks,
+    pub(crate) new: ByPriority,
     pub(crate) unsorted: Arc<Watch>,
     capacity: usize,
     /// Open while the topic's only group is subscribed here. Other topics are routed first.
@@ -33,7 +33,7 @@ pub(crate) struct Channel {
 
 /// What one send will put into a channel when its transaction commits.
 #[derive(Debug)]
-pub(super) struct Parcels {
+pub(super) struct Offers {
     channel: Arc<Channel>,
     offers: Vec<(Offer, Spent)>,
     /// The priorities of due messages that have no offer.
@@ -44,14 +44,14 @@ pub(super) struct Parcels {
     sent: Instant,
 }
 
-impl Parcels {
+impl Offers {
     pub(super) fn pack(
         channel: Arc<Channel>,
         messages: impl Iterator<Item = (u64, Draft)>,
         (nonce, sent): (Option<u64>, Instant),
         budget: &Arc<Budget>,
     ) -> Self {
-        let mut parcels = Self {
+        let mut packed = Self {
             channel,
             offers: Vec::new(),
             left_out: BTreeSet::new(),
@@ -61,33 +61,33 @@ impl Parcels {
         };
         for (id, Draft { content, due, priority, expiry }) in messages {
             if content.ordering_key.is_some() {
-                parcels.ordered = true;
+                packed.ordered = true;
             } else if due != Due::Now {
-                parcels.delayed = true;
+                packed.delayed = true;
             } else if priority == Priority::Normal
                 && expiry.is_none()
-                && !parcels.left_out.contains(&priority)
-                && parcels.offers.len() < parcels.channel.capacity
+                && !packed.left_out.contains(&priority)
+                && packed.offers.len() < packed.channel.capacity
                 && let Some(nonce) = nonce
                 && let Some(spent) = budget.try_spend(content.bytes())
             {
-                parcels.offers.push((Offer { id, nonce, content }, spent));
+                packed.offers.push((Offer { id, nonce, content }, spent));
             } else {
-                parcels.left_out.insert(priority);
+                packed.left_out.insert(priority);
             }
         }
-        parcels
+        packed
     }
 
     /// The after-commit hook. It never waits, and tells of high priorities first.
     pub(super) fn deliver_all(mut all: Vec<Self>) {
-        for parcels in &mut all {
-            if parcels.left_out.remove(&Priority::High) {
-                parcels.channel.new[Priority::High].nudge_for(parcels.sent.elapsed());
+        for packed in &mut all {
+            if packed.left_out.remove(&Priority::High) {
+                packed.channel.new[Priority::High].nudge_for(packed.sent.elapsed());
             }
         }
-        let low = all.iter_mut().filter_map(|parcels| {
-            parcels.left_out.remove(&Priority::Low).then(|| parcels.channel.clone())
+        let low = all.iter_mut().filter_map(|packed| {
+            packed.left_out.remove(&Priority::Low).then(|| packed.channel.clone())
         });
         let low: Vec<Arc<Channel>> = low.collect();
         all.into_iter().for_each(Self::deliver);
@@ -118,7 +118,7 @@ impl Parcels {
 }
 
 impl Channel {
-    pub(crate) fn new(new: Ranks, unsorted: Arc<Watch>, capacity: usize) -> Self {
+    pub(crate) fn new(new: ByPriority, unsorted: Arc<Watch>, capacity: usize) -> Self {
         Self {
             new,
             unsorted,

@@ -7,7 +7,7 @@ mod outbox;
 mod outgoing;
 mod tx;
 
-pub use amend::Reschedule;
+pub use amend::RescheduleBuilder;
 pub use builder::SendBuilder;
 pub(crate) use channel::Channel;
 pub(crate) use outbox::Outbox;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 
-use super::channel::Parcels;
+use super::channel::Offers;
 use super::tx::Target;
 use super::{Channel, InTransaction, Outgoing};
 use crate::budget::Budget;
@@ -12,7 +12,7 @@ use crate::store::{BRIEF_CLAIM_ROWS, Draft, Guard, Store};
 use crate::{Config, Error, Topic};
 
 /// What a send stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Sent {
     /// The message's id, which every group's delivery shows.
@@ -93,8 +93,8 @@ impl Outbox {
             let new = new.map(|((id, _), draft)| (*id, draft));
             match tx {
                 Some(tx) => {
-                    let parcels = Parcels::pack(channel, new, (nonce, began), &tx.outbox.budget);
-                    tx.parcels.push(parcels);
+                    let offers = Offers::pack(channel, new, (nonce, began), &tx.outbox.budget);
+                    tx.offers.push(offers);
                 }
                 None => channel.expect_commit(new.map(|(_, draft)| draft)),
             }

@@ -137,6 +137,7 @@ impl Options {
         let never_runs = match (due, expiry) {
             (Due::In(delay), Some(Due::In(lifetime))) => lifetime <= delay,
             (Due::At(time), Some(Due::At(deadline))) => deadline <= time,
+            (Due::In(_), Some(Due::Now)) => true,
             _ => false,
         };
         if never_runs {

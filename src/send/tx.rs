@@ -12,7 +12,7 @@ use sqlx::pool::PoolConnection;
 use sqlx::{MySql, MySqlConnection, Transaction};
 
 use super::Outbox;
-use super::channel::Parcels;
+use super::channel::Offers;
 use crate::finish::to_the_end;
 use crate::store::{Lease, Settles, Store};
 use crate::{Error, Failure};
@@ -27,7 +27,7 @@ pub struct Tx {
     state: State,
     settlement: Option<Arc<Settlement>>,
     pub(super) outbox: Arc<Outbox>,
-    pub(super) parcels: Vec<Parcels>,
+    pub(super) offers: Vec<Offers>,
     /// In a mutex only so that `Tx` is `Sync`.
     hooks: Mutex<Vec<BoxFuture<'static, ()>>>,
 }
@@ -42,7 +42,6 @@ enum State {
 }
 
 /// Ties a handler's transactions to its message.
-#[derive(Debug)]
 pub(crate) struct Settlement {
     /// `None` for a message that a test made up, which has no row.
     settles: Option<Settles>,
@@ -58,6 +57,13 @@ pub(crate) enum Ending {
     /// Dropped, still open, or its commit failed.
     Unfinished,
     Committed,
+}
+
+/// Written out, because the outbox holds the payloads of other messages.
+impl fmt::Debug for Settlement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ending().fmt(f)
+    }
 }
 
 impl Settlement {
@@ -93,7 +99,7 @@ impl Tx {
             state: State::Alive,
             settlement,
             outbox,
-            parcels: Vec::new(),
+            offers: Vec::new(),
             hooks: Mutex::default(),
         })
     }
@@ -122,8 +128,12 @@ impl Tx {
 
     /// Commits. Once polled, it finishes even if its future is dropped.
     ///
-    /// Unlike sqlx's, it fails with [`Error::TransactionLost`] if the server has already rolled the
-    /// transaction back, as after a deadlock whose error was ignored.
+    /// # Errors
+    ///
+    /// - [`Error::TransactionLost`] if the server has rolled back, as after a deadlock whose error
+    ///   was ignored. sqlx's own `commit` would return `Ok`.
+    /// - [`Error::CommitUnknown`] if no answer came.
+    /// - [`Error::ClaimLost`] if it is a handler's, and the message is no longer that handler's.
     pub async fn commit(self) -> Result<(), Error> {
         if self.state == State::Lost {
             return Err(Error::TransactionLost(None));
@@ -134,7 +144,7 @@ impl Tx {
             if let Some(settlement) = self.settlement {
                 settlement.record(Ending::Committed);
             }
-            Parcels::deliver_all(self.parcels);
+            Offers::deliver_all(self.offers);
             for hook in self.hooks.into_inner() {
                 if let Err(panic) = AssertUnwindSafe(hook).catch_unwind().await {
                     let reason = Failure::from_panic(&*panic).reason;
@@ -191,6 +201,12 @@ impl Deref for Tx {
 impl DerefMut for Tx {
     fn deref_mut(&mut self) -> &mut MySqlConnection {
         self.as_sqlx()
+    }
+}
+
+impl AsMut<MySqlConnection> for Tx {
+    fn as_mut(&mut self) -> &mut MySqlConnection {
+        self
     }
 }
 

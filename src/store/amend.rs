@@ -28,7 +28,7 @@ pub enum Which {
     /// The id that `send` returned.
     Id(u64),
     /// The deduplication key that it was sent with.
-    Key(String),
+    DedupKey(String),
 }
 
 impl From<u64> for Which {
@@ -39,19 +39,19 @@ impl From<u64> for Which {
 
 impl From<&str> for Which {
     fn from(key: &str) -> Self {
-        Self::Key(key.into())
+        Self::DedupKey(key.into())
     }
 }
 
 impl From<String> for Which {
     fn from(key: String) -> Self {
-        Self::Key(key)
+        Self::DedupKey(key)
     }
 }
 
 impl From<&String> for Which {
     fn from(key: &String) -> Self {
-        Self::Key(key.clone())
+        Self::DedupKey(key.clone())
     }
 }
 
@@ -134,7 +134,7 @@ impl Store {
         let topic = literal(topic);
         let id = match which {
             Which::Id(id) => id.to_string(),
-            Which::Key(key) => {
+            Which::DedupKey(key) => {
                 format!(
                     "(SELECT message_id FROM mq_dedup WHERE topic = {topic} AND dedup_key = {})",
                     literal(key)

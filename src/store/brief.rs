@@ -23,7 +23,7 @@ pub(super) const UNTOUCHED: &str = "(status = 0 AND owner = 0 AND token = 0)";
 /// Below both of these, updating the messages costs no more.
 pub(crate) const LEAST_ROWS: usize = 20;
 const LEAST_BYTES: usize = 32 << 10;
-const LINGERING: &str = "claimed_at < UTC_TIMESTAMP(6) - INTERVAL 500000 MICROSECOND";
+const LASTING: &str = "claimed_at < UTC_TIMESTAMP(6) - INTERVAL 500000 MICROSECOND";
 
 pub(super) fn pays(rows: &[Row]) -> bool {
     let bytes = || {
@@ -37,16 +37,16 @@ pub(super) fn pays(rows: &[Row]) -> bool {
 
 /// Whose a brief claim is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Holder {
+pub(super) struct Owner {
     pub(super) token: u64,
-    pub(super) owner: u64,
+    pub(super) instance: u64,
     pub(super) group: GroupId,
 }
 
-impl Holder {
+impl Owner {
     /// Makes an ordinary claim of it, out of the scan's way.
     pub(super) fn assignments(self) -> String {
-        let Self { token, owner, group: GroupId(group) } = self;
+        let Self { token, instance: owner, group: GroupId(group) } = self;
         let running = Kind::Running;
         format!(
             "owner = {owner}, token = {token}, stage = {running}, status = 1, group_id = {group}, updated_at = {NOW}"
@@ -57,7 +57,7 @@ impl Holder {
 /// A brief claim, as a settle or a sweep finds it.
 #[derive(Debug)]
 pub(super) struct Brief {
-    pub(super) holder: Holder,
+    pub(super) owner: Owner,
     /// A condition for its row.
     key: String,
 }
@@ -74,7 +74,7 @@ impl Brief {
         let (topic, lane, slot) =
             (literal(get::<&[u8]>(row, 3)?), get::<u32>(row, 4)?, get::<u32>(row, 5)?);
         Ok(Self {
-            holder: Holder { token, owner, group: GroupId(get(row, 2)?) },
+            owner: Owner { token, instance: owner, group: GroupId(get(row, 2)?) },
             key: format!(
                 "topic = {topic} AND lane = {lane} AND owner = {owner} AND slot = {slot} AND token = {token}"
             ),
@@ -132,8 +132,8 @@ pub(super) async fn of(conn: &mut MySqlConnection, fences: &[Fence]) -> sqlx::Re
 
 impl Store {
     /// Ends the brief claims of any instance that have lasted.
-    pub(crate) async fn end_lingering_claims(&self) -> sqlx::Result<()> {
-        self.end_brief_claims(LINGERING).await.map(drop)
+    pub(crate) async fn end_lasting_claims(&self) -> sqlx::Result<()> {
+        self.end_brief_claims(LASTING).await.map(drop)
     }
 
     /// Puts the fence into its row, where a handler's transaction can check it.
@@ -178,11 +178,12 @@ async fn write_out(
     if fetch(conn, format!("SELECT 1 FROM mq_claim WHERE {key}")).await?.is_empty() {
         return execute(conn, "COMMIT").await.map(|_| Vec::new());
     }
-    rows::update(conn, &brief.holder.assignments(), locked).await?;
+    let written = locked.len();
+    rows::update(conn, &brief.owner.assignments(), locked).await?;
     let end = if unwritten.is_empty() {
         format!("DELETE FROM mq_claim WHERE {key};")
     } else {
-        String::new()
+        brief.count_off(written)
     };
     execute(conn, end + "COMMIT").await.map(|_| unwritten)
 }

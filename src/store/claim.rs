@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sqlx::{AssertSqlSafe, MySqlConnection};
 
-use super::brief::{self, Holder};
+use super::brief::{self, Owner};
 use super::failures::LAST_ERROR;
 use super::flow::begin_with_permits;
 use super::groups::PAUSED;
@@ -34,7 +34,7 @@ pub(crate) struct Claimant {
 }
 
 #[derive(Debug)]
-pub(crate) enum Claim {
+pub(crate) enum Claimed {
     Won(Vec<Row>, Progress),
     /// The group is paused or removed, or the topic's new messages are not for it alone.
     Refused,
@@ -52,8 +52,8 @@ pub(crate) struct Offer {
 }
 
 impl Claimant {
-    fn holder(&self) -> Holder {
-        Holder { token: self.token, owner: self.owner, group: self.group }
+    fn owner(&self) -> Owner {
+        Owner { token: self.token, instance: self.owner, group: self.group }
     }
 
     fn assignments(&self, kind: Kind) -> String {
@@ -62,7 +62,7 @@ impl Claimant {
         match kind {
             Kind::Callback => format!("{fence}, stage = {}", Kind::Running),
             // A global concurrency counts the lane that these go to.
-            _ if self.slow || self.limits.concurrency.is_some() => self.holder().assignments(),
+            _ if self.slow || self.limits.concurrency.is_some() => self.owner().assignments(),
             _ => format!("{fence}, status = 1, group_id = {group}, updated_at = {NOW}"),
         }
     }
@@ -90,7 +90,7 @@ impl Store {
         lane: &Lane,
         window: Window,
         by: Claimant,
-    ) -> sqlx::Result<Claim> {
+    ) -> sqlx::Result<Claimed> {
         self.work.run(|conn| Box::pin(claim(conn, lane, window, by))).await
     }
 
@@ -192,19 +192,19 @@ async fn claim(
     lane: &Lane,
     mut window: Window,
     by: Claimant,
-) -> sqlx::Result<Claim> {
+) -> sqlx::Result<Claimed> {
     let mut permits = None;
     if by.limits.any() && lane.kind != Kind::Callback {
         match begin_with_permits(conn, lane, by.group, by.limits, (by.idle, window.rows)).await? {
             Ok(granted) => window.rows = permits.insert(granted).rows,
-            Err(wait) => return Ok(Claim::Limited(wait)),
+            Err(wait) => return Ok(Claimed::Limited(wait)),
         }
     }
     let (listed, mut progress, claims) = take(conn, lane, window, permits.is_some()).await?;
     let mut taken = rows::load(conn, listed, Purpose::Handle).await?;
     let Some(rows) = matching(taken.iter().map(|row| row.id)) else {
         execute(conn, "COMMIT").await?;
-        return Ok(Claim::Won(taken, progress));
+        return Ok(Claimed::Won(taken, progress));
     };
     let guard = match lane.kind {
         Kind::Callback => read_reasons(conn, &mut taken).await.map(|()| "TRUE".to_owned())?,
@@ -212,7 +212,7 @@ async fn claim(
     };
     let update = if !by.slow && !by.transactional && brief::pays(&taken) {
         progress.crowded = true;
-        claims.claim(lane, &taken, by.holder(), &guard)
+        claims.claim(lane, &taken, by.owner(), &guard)
     } else {
         taken.iter_mut().for_each(|row| row.untouched = false);
         let status = if lane.kind == Kind::Callback { 3 } else { 0 };
@@ -232,7 +232,7 @@ async fn claim(
             won
         }
     };
-    Ok(if won == 0 { Claim::Refused } else { Claim::Won(taken, progress) })
+    Ok(if won == 0 { Claimed::Refused } else { Claimed::Won(taken, progress) })
 }
 
 async fn read_reasons(conn: &mut MySqlConnection, dead: &mut [Row]) -> sqlx::Result<()> {

@@ -22,7 +22,7 @@ const ATTEMPTS: u32 = 4;
 pub(super) type Work<'c, T> = BoxFuture<'c, sqlx::Result<T>>;
 
 /// A connection, marked with a lifetime so that [`Work`] may borrow from its caller too.
-pub(super) struct Conn<'a>(pub(super) MySqlConnection, [&'a (); 0]);
+pub(super) struct Conn<'a>(MySqlConnection, [&'a (); 0]);
 
 impl std::ops::Deref for Conn<'_> {
     type Target = MySqlConnection;

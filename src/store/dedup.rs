@@ -6,7 +6,7 @@ use sqlx::{MySql, MySqlConnection, QueryBuilder};
 
 use super::insert::Stored;
 use super::server::Server;
-use super::sql::{Hex, execute, fetch, get, list, literal};
+use super::sql::{Hex, execute, fetch, get, id_table, list, literal};
 
 /// Keys, each with the id of its message.
 type Keys = HashSet<(u64, Vec<u8>)>;
@@ -56,10 +56,10 @@ pub(super) async fn take(
     }
     // Deleted and not rolled back to a savepoint, which could leave locks that block others.
     let sql = format!(
-        "{}DELETE m FROM JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$')) j
+        "{}DELETE m FROM {}
         STRAIGHT_JOIN mq_message m FORCE INDEX (PRIMARY) ON m.id = j.id AND m.copy = 0",
         server.past_safe_updates(),
-        list(duplicates)
+        id_table(duplicates)
     );
     execute(conn, sql).await.map(drop)
 }

@@ -134,7 +134,7 @@ pub(super) async fn begin_with_permits(
     Ok(Ok(permits))
 }
 
-/// A limited claim is a brief one or goes straight to the running lane. One snapshot counts both.
+/// Under a global concurrency a claim is brief or goes to the running lane. One snapshot counts both.
 async fn count_running(
     conn: &mut MySqlConnection,
     lane: &Lane,

@@ -31,7 +31,7 @@ pub(crate) struct Tally {
 
 impl Store {
     /// Adds to this minute's statistics.
-    pub(crate) async fn count(&self, tallies: &[(GroupId, Tally)]) -> sqlx::Result<()> {
+    pub(crate) async fn add_tallies(&self, tallies: &[(GroupId, Tally)]) -> sqlx::Result<()> {
         let mut tallies = tallies.to_vec();
         // In one order, so that two instances cannot deadlock.
         tallies.sort_unstable_by_key(|(group, _)| *group);

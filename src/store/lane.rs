@@ -8,7 +8,7 @@ use super::sql::literal;
 use crate::Priority;
 use crate::time::Micros;
 
-/// A claim leaves its rows in their lane. Any that run for longer than this are in the way, and
+/// A quick claim leaves its rows in their lane. Any that run longer than this are in the way, and
 /// whoever meets them moves them to [`Kind::Running`].
 pub(super) const LINGERING: &str =
     "(status = 1 AND updated_at < UTC_TIMESTAMP(6) - INTERVAL 1 SECOND)";

@@ -10,7 +10,6 @@ use super::route::placements;
 use super::rows::{self, Listed};
 use super::sql::{execute, fetch};
 use super::{Kind, Lane, Position, Routed, Store, Window, groups};
-use crate::limits::fitting;
 
 impl Store {
     pub(crate) async fn line_up(&self, lane: &Lane, window: Window) -> sqlx::Result<Routed> {
@@ -55,12 +54,10 @@ impl Store {
                 held_up.insert(key.clone());
             }
         }
-        let fit = fitting(listed.iter().map(|listed| listed.size), window.bytes);
-        let full = fit > 0 && (fit < listed.len() || seen.len() == window.rows);
-        listed.truncate(fit);
-        progress.rows = fit;
+        let full = window.trim(&mut listed, |listed| listed.size) || seen.len() == window.rows;
+        progress.rows = listed.len();
         progress.bytes = listed.iter().map(|listed| listed.size).sum();
-        progress.more = full.then_some(Position::HEAD);
+        progress.more = (full && !listed.is_empty()).then_some(Position::HEAD);
         let rows = match groups.len() > 1 {
             true => rows::load(conn, listed, rows::Purpose::Copy).await?,
             false => listed.into_iter().map(|listed| listed.row).collect(),

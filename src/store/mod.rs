@@ -52,7 +52,7 @@ use sqlx::MySqlPool;
 pub(crate) use admin::{Action, Audit, Catalog, LaneStats, Walk};
 pub use amend::{Amended, Which};
 pub(crate) use brief::LEAST_ROWS as BRIEF_CLAIM_ROWS;
-pub(crate) use claim::{Claim, Claimant, Offer};
+pub(crate) use claim::{Claimant, Claimed, Offer};
 pub(crate) use draft::{Draft, Due};
 pub(crate) use expiry::EXPIRED;
 pub(crate) use fault::is_outage;
@@ -114,6 +114,7 @@ impl Store {
             pressure: Default::default(),
         };
         store.check_one_writer().await?;
+        server::check_autocommit(&store.pool).await?;
         Ok(store)
     }
 

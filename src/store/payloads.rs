@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use sqlx::{MySql, MySqlConnection, QueryBuilder};
 
 use super::Content;
-use super::sql::{execute, fetch_ids, list};
+use super::sql::{execute, fetch_ids, id_table, list};
 
 /// Up to this size a payload stays in its row, where people look for it.
 const LARGEST_IN_ROW: usize = 8 << 10;
@@ -52,9 +52,8 @@ pub(super) async fn lock(conn: &mut MySqlConnection, ids: &[u64]) -> sqlx::Resul
 pub(super) async fn delete(conn: &mut MySqlConnection, ids: &[u64]) -> sqlx::Result<()> {
     if !ids.is_empty() {
         let sql = format!(
-            "DELETE p FROM JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$')) j
-            STRAIGHT_JOIN mq_payload p FORCE INDEX (PRIMARY) ON p.message_id = j.id",
-            list(ids)
+            "DELETE p FROM {} STRAIGHT_JOIN mq_payload p FORCE INDEX (PRIMARY) ON p.message_id = j.id",
+            id_table(ids)
         );
         execute(conn, sql).await?;
     }

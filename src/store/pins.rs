@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use sqlx::MySqlConnection;
 
-use super::sql::{execute, fetch_and_last, fetch_ids, list};
+use super::sql::{execute, fetch_and_last, fetch_ids, id_table, list};
 use super::{Kind, Lane};
 
 /// Returns the messages that must stay: one whose journey is open can still be resent, and one that
@@ -33,10 +33,7 @@ pub(super) async fn release(
     );
     let pinned = fetch_ids(conn, sql).await?;
 
-    let free = format!(
-        "JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$')) j STRAIGHT_JOIN",
-        list(ids.iter().filter(|id| !pinned.contains(id))),
-    );
+    let free = id_table(ids.iter().filter(|id| !pinned.contains(id))) + " STRAIGHT_JOIN";
     let by_id = "t FORCE INDEX (PRIMARY) ON t.message_id = j.id";
     let sql = format!(
         "DELETE t FROM {free} mq_journey {by_id} AND t.group_id = {group};

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use sqlx::MySqlConnection;
 
+use super::rows::BY_ID;
 use super::sql::{execute, fetch, fetch_ids, get, list, text, with_json};
 use super::take::take_finished;
 use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, dedup, payloads, pins, scan};
@@ -12,7 +13,7 @@ use crate::time::Micros;
 
 /// A lane with rows to delete.
 #[derive(Debug)]
-pub(crate) struct Expired {
+pub(crate) struct Purgeable {
     lane: Lane,
     from: Position,
     cutoff: Micros,
@@ -26,7 +27,7 @@ struct Finished {
 }
 
 impl Store {
-    pub(crate) async fn expired(&self) -> sqlx::Result<Vec<Expired>> {
+    pub(crate) async fn purgeable(&self) -> sqlx::Result<Vec<Purgeable>> {
         // Messages that ended before they had a group stay as long as any group keeps its own.
         let sql = "SELECT topic, id, retention_ms FROM mq_group
             UNION ALL SELECT topic, 0, MAX(retention_ms) FROM mq_group GROUP BY topic";
@@ -38,7 +39,7 @@ impl Store {
                 [Kind::Done, Kind::Closed].map(|kind| (Lane::new(&topic, group, kind), retention)),
             );
         }
-        let mut expired = Vec::new();
+        let mut purgeable = Vec::new();
         for lanes in lanes.chunks(2000) {
             let asked: Vec<&Lane> = lanes.iter().map(|(lane, _)| lane).collect();
             let found =
@@ -46,24 +47,28 @@ impl Store {
             for ((lane, retention), first) in lanes.iter().zip(found.firsts) {
                 let cutoff = found.now.minus(*retention);
                 if let Some(first) = first.filter(|first| *first <= cutoff) {
-                    expired.push(Expired { lane: lane.clone(), from: Position::at(first), cutoff });
+                    purgeable.push(Purgeable {
+                        lane: lane.clone(),
+                        from: Position::at(first),
+                        cutoff,
+                    });
                 }
             }
         }
-        Ok(expired)
+        Ok(purgeable)
     }
 
     /// Deletes one batch in a transaction of its own. Returns what is left of the lane.
     pub(crate) async fn purge(
         &self,
-        expired: Expired,
+        purgeable: Purgeable,
         rows: usize,
         bytes: usize,
-    ) -> sqlx::Result<Option<Expired>> {
-        let Expired { lane, from, cutoff } = &expired;
+    ) -> sqlx::Result<Option<Purgeable>> {
+        let Purgeable { lane, from, cutoff } = &purgeable;
         let window = Window { from: *from, rows, bytes, crowded: false };
         let more = self.work.run(|conn| Box::pin(purge(conn, lane, window, *cutoff)));
-        Ok(more.await?.map(|from| Expired { from, ..expired }))
+        Ok(more.await?.map(|from| Purgeable { from, ..purgeable }))
     }
 }
 
@@ -74,8 +79,8 @@ async fn purge(
     cutoff: Micros,
 ) -> sqlx::Result<Option<Position>> {
     execute(conn, "BEGIN").await?;
-    let (columns, expired) = ("dedup_key, apart IS NOT NULL", format!("lane_at <= {}", cutoff.0));
-    let (found, progress) = take_finished(conn, lane, window, columns, &expired).await?;
+    let (columns, purgeable) = ("dedup_key, apart IS NOT NULL", format!("lane_at <= {}", cutoff.0));
+    let (found, progress) = take_finished(conn, lane, window, columns, &purgeable).await?;
     let mut rows = Vec::new();
     for row in &found {
         let apart = get::<u8>(row, 3)? == 1;
@@ -111,14 +116,8 @@ async fn purge(
 
 /// A statement of its own, because inside a DELETE this read would take locks.
 async fn still_there(conn: &mut MySqlConnection, ids: Vec<u64>) -> sqlx::Result<HashSet<u64>> {
-    match list(ids) {
-        ids if ids.is_empty() => Ok(HashSet::new()),
-        ids => {
-            fetch_ids(
-                conn,
-                format!("SELECT id FROM mq_message FORCE INDEX (PRIMARY) WHERE id IN ({ids})"),
-            )
-            .await
-        }
+    if ids.is_empty() {
+        return Ok(HashSet::new());
     }
+    fetch_ids(conn, format!("SELECT id FROM {BY_ID} WHERE id IN ({})", list(ids))).await
 }

@@ -1,12 +1,18 @@
 //! Which servers and settings keep the promises.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
-use sqlx::MySqlConnection;
+use sqlx::{MySqlConnection, MySqlPool};
+use tokio::time::timeout;
 
-use super::sql::{fetch, text};
+use super::fault::within;
+use super::lease::DEADLINE;
+use super::sql::{fetch, fetch_and_last, text};
 use crate::Error;
+use crate::finish::to_the_end;
 
+const POOL_PATIENCE: Duration = Duration::from_secs(1);
 const LEAST_PACKET_BYTES: usize = 1 << 20;
 /// Room in a packet for the headers, keys and framing beside a payload.
 const PACKET_MARGIN_BYTES: usize = 64 << 10;
@@ -107,6 +113,21 @@ impl Server {
             unlimited = u64::MAX,
         )
     }
+}
+
+/// With autocommit off, a new transaction follows a deadlock unseen, and the probe for that passes.
+pub(super) async fn check_autocommit(pool: &MySqlPool) -> Result<(), Error> {
+    // It must be the pool's own session, and a busy pool must not keep the queue from starting.
+    let Ok(Ok(mut conn)) = timeout(POOL_PATIENCE, pool.acquire()).await else { return Ok(()) };
+    let ask = async move { fetch_and_last::<u8>(&mut conn, "SELECT @@autocommit").await };
+    if within(DEADLINE, to_the_end(ask)).await?.1 == 1 {
+        return Ok(());
+    }
+    Err(Error::Unsupported(
+        "the pool's connections have autocommit off, so a transaction that the server has rolled \
+        back cannot be noticed: set autocommit = 1 on the server, or in the pool's `after_connect`"
+            .into(),
+    ))
 }
 
 fn check_version(version: &str) -> Result<(), String> {

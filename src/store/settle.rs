@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
-use super::brief::{self, Brief, Holder, UNWRITTEN};
+use super::brief::{self, Brief, Owner, UNWRITTEN};
 use super::handover::{Successor, promote_after};
 use super::rows::{self, BY_ID, matching};
 use super::sql::{NOW_MICROS, execute, fetch_and_last, get};
@@ -13,7 +13,7 @@ use super::{GroupId, Rewrite, RowId, Store, rewrite};
 use crate::time::Micros;
 
 /// A handler or a dead-letter callback has the row.
-pub(super) const CLAIMED: &str = "(status = 1 OR (status = 3 AND stage = 5))";
+const CLAIMED: &str = "(status = 1 OR (status = 3 AND stage = 5))";
 pub(super) const MARK_DONE: &str = "status = 2, updated_at = UTC_TIMESTAMP(6)";
 
 /// Stands for the token of a row that may be in a brief claim. No claim has one this large.
@@ -92,14 +92,14 @@ struct Found<'a> {
 }
 
 impl Found<'_> {
-    fn brief_holder(&self, fence: &Fence) -> Option<Holder> {
+    fn brief_owner(&self, fence: &Fence) -> Option<Owner> {
         let unwritten = self.rows.contains(&Fence { token: NO_TOKEN, ..*fence });
-        let mut holders = self.brief.iter().map(|brief| brief.holder);
-        holders.find(|holder| unwritten && holder.token == fence.token)
+        let mut owners = self.brief.iter().map(|brief| brief.owner);
+        owners.find(|owner| unwritten && owner.token == fence.token)
     }
 
     fn holds(&self, fence: &Fence) -> bool {
-        self.brief_holder(fence).is_some() || self.rows.contains(fence)
+        self.brief_owner(fence).is_some() || self.rows.contains(fence)
     }
 }
 
@@ -111,23 +111,23 @@ struct Writes<'a> {
     done_in_order: Vec<RowId>,
     rewrites: Vec<(RowId, &'a Rewrite)>,
     /// Those of the rewrites that are in a brief claim.
-    unwritten: HashMap<Holder, Vec<RowId>>,
+    unwritten: HashMap<Owner, Vec<RowId>>,
     /// How many rows leave each brief claim.
-    leaving: HashMap<Holder, usize>,
+    leaving: HashMap<Owner, usize>,
 }
 
 impl<'a> Writes<'a> {
-    fn add(&mut self, row: RowId, holder: Option<Holder>, change: &'a Change) {
-        if let Some(holder) = holder {
-            *self.leaving.entry(holder).or_default() += 1;
+    fn add(&mut self, row: RowId, owner: Option<Owner>, change: &'a Change) {
+        if let Some(owner) = owner {
+            *self.leaving.entry(owner).or_default() += 1;
         }
         match change {
-            Change::Done => self.done.entry(holder.map(|it| it.group)).or_default().push(row),
+            Change::Done => self.done.entry(owner.map(|it| it.group)).or_default().push(row),
             Change::DoneInOrder => self.done_in_order.push(row),
             Change::Rewrite(rewrite) => {
                 self.rewrites.push((row, rewrite));
-                if let Some(holder) = holder {
-                    self.unwritten.entry(holder).or_default().push(row);
+                if let Some(owner) = owner {
+                    self.unwritten.entry(owner).or_default().push(row);
                 }
             }
         }
@@ -140,8 +140,8 @@ impl<'a> Writes<'a> {
         brief: &[Brief],
         max_bytes: usize,
     ) -> sqlx::Result<HashMap<RowId, Micros>> {
-        for (holder, rows) in self.unwritten {
-            rows::update(conn, &holder.assignments(), rows).await?;
+        for (owner, rows) in self.unwritten {
+            rows::update(conn, &owner.assignments(), rows).await?;
         }
         rewrite::apply(conn, &self.rewrites, max_bytes).await?;
 
@@ -163,7 +163,7 @@ impl<'a> Writes<'a> {
         // Last, and with the commit, because another settle may need the same claim.
         let counts = brief
             .iter()
-            .filter_map(|brief| Some(brief.count_off(*self.leaving.get(&brief.holder)?)));
+            .filter_map(|brief| Some(brief.count_off(*self.leaving.get(&brief.owner)?)));
         execute(conn, updates.chain(counts).collect::<String>() + "COMMIT").await?;
         Ok(passed_on)
     }
@@ -196,7 +196,7 @@ async fn settle(
     let (mut writes, mut skipped) = (Writes::default(), Vec::new());
     for (fence, change) in claims.iter().zip(&written) {
         match change {
-            Some(change) => writes.add(fence.row, found.brief_holder(fence), change),
+            Some(change) => writes.add(fence.row, found.brief_owner(fence), change),
             None => skipped.push(*fence),
         }
     }

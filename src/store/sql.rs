@@ -50,6 +50,11 @@ pub(super) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     join(items, ",")
 }
 
+/// A table `j` of these ids. Joined first, it finds rows by key, where `id IN` can wait for a sender.
+pub(super) fn id_table(ids: impl IntoIterator<Item = impl Display>) -> String {
+    format!("JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$')) j", list(ids))
+}
+
 /// A DATETIME column as [`Micros`]. A zero date, which a lax `sql_mode` lets in, counts as 1970.
 pub(super) fn micros(column: &str) -> String {
     format!("COALESCE(TIMESTAMPDIFF(MICROSECOND, {EPOCH}, {column}), 0)")

@@ -2,7 +2,7 @@
 
 use sqlx::mysql::MySqlRow;
 
-use super::brief::Holder;
+use super::brief::Owner;
 use super::sql::{get, list, literal};
 use super::{Lane, Position, Row, RowId};
 use crate::time::Micros;
@@ -69,10 +69,11 @@ impl Stretches {
     }
 
     /// A statement that claims these locked rows, which are in the lane's order, if `guard` holds.
-    pub(super) fn claim(&self, lane: &Lane, rows: &[Row], holder: Holder, guard: &str) -> String {
+    pub(super) fn claim(&self, lane: &Lane, rows: &[Row], owner: Owner, guard: &str) -> String {
         // Keys are used again, so that an old snapshot cannot make the table grow.
-        let is_used =
-            |slot: &u32| self.0.iter().any(|each| (each.owner, each.slot) == (holder.owner, *slot));
+        let is_used = |slot: &u32| {
+            self.0.iter().any(|each| (each.owner, each.slot) == (owner.instance, *slot))
+        };
         let slot = (0..).find(|slot| !is_used(slot)).unwrap_or_default();
         let position = |row: Option<&Row>| {
             row.map_or("0, 0".into(), |row| format!("{}, {}", row.execute_at.0, row.id.id))
@@ -88,9 +89,9 @@ impl Stretches {
             count = rows.len(),
             topic = literal(&*lane.topic),
             lane = lane.number(),
-            token = holder.token,
-            owner = holder.owner,
-            group = holder.group.0,
+            token = owner.token,
+            owner = owner.instance,
+            group = owner.group.0,
             first = position(rows.first()),
             last = position(rows.last()),
             least = ids.iter().map(|row| row.id).min().unwrap_or(0),

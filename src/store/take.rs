@@ -27,6 +27,14 @@ pub(crate) struct Window {
 }
 
 impl Window {
+    /// Keeps the rows that fit, and returns whether the lane may have more.
+    pub(super) fn trim<T>(self, rows: &mut Vec<T>, size: impl Fn(&T) -> usize) -> bool {
+        let fit = fitting(rows.iter().map(size), self.bytes);
+        let full = fit < rows.len() || fit == self.rows;
+        rows.truncate(fit);
+        full
+    }
+
     /// Smaller, for rows that will be written once for each of `groups`.
     pub(super) fn shared_by(self, groups: usize) -> Self {
         let parts = groups.div_ceil(3).max(1);
@@ -79,9 +87,7 @@ pub(super) async fn take(
     let mut listed = found.iter().map(Listed::read).collect::<sqlx::Result<Vec<_>>>()?;
     drop(found);
 
-    let fit = fitting(listed.iter().map(|listed| listed.size), window.bytes);
-    let full = fit < listed.len() || fit == window.rows;
-    listed.truncate(fit);
+    let full = window.trim(&mut listed, |listed| listed.size);
     let more = listed.last().filter(|_| full).map(|last| last.position);
     if let Some(first) = listed.iter().find(|listed| listed.running) {
         move_aside(conn, lane, first.position).await?;
@@ -129,12 +135,10 @@ pub(super) async fn take_finished(
         seen.push((RowId::read(&row)?, get::<u32>(&row, 2)? as usize, Micros(get(&row, 3)?)));
     }
     // The binary log repeats the payload of each row that is written.
-    let fit = fitting(seen.iter().map(|(_, size, _)| *size), window.bytes);
-    let full = fit < seen.len() || fit == window.rows;
-    seen.truncate(fit);
+    let full = window.trim(&mut seen, |(_, size, _)| *size);
     let last = seen.last().filter(|_| full);
     let progress = Progress {
-        rows: fit,
+        rows: seen.len(),
         bytes: seen.iter().map(|(_, size, _)| size).sum(),
         more: last.map(|(row, _, at)| Position { at: *at, id: row.id.saturating_add(1) }),
         ..Progress::default()

@@ -32,7 +32,7 @@ pub(super) async fn run(instance: Arc<Instance>) {
 
 /// Takes the groups in turn, so that a huge one does not keep the others waiting.
 async fn purge(store: &Store) -> sqlx::Result<()> {
-    let mut lanes = VecDeque::from(store.expired().await?);
+    let mut lanes = VecDeque::from(store.purgeable().await?);
     while let Some(lane) = lanes.pop_front() {
         lanes.extend(store.purge(lane, BATCH_ROWS, BATCH_BYTES).await?);
     }

@@ -23,5 +23,5 @@ pub(super) async fn run(subscriptions: Arc<Subscriptions>) {
 /// Counts that cannot be written are dropped, which is why the statistics are approximate.
 pub(super) async fn flush(instance: &Instance) -> sqlx::Result<()> {
     let tallies = instance.meters.take();
-    if tallies.is_empty() { Ok(()) } else { instance.store.count(&tallies).await }
+    if tallies.is_empty() { Ok(()) } else { instance.store.add_tallies(&tallies).await }
 }

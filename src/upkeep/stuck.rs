@@ -24,7 +24,7 @@ pub(super) async fn run(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>
             next_check = tokio::time::Instant::now() + instance.config.heartbeat();
             pulse.check(cancel_lost(instance).await).await;
         }
-        pulse.check(instance.store.end_lingering_claims().await).await;
+        pulse.check(instance.store.end_lasting_claims().await).await;
         loop {
             let others = contact.is_unbroken(instance.config.stuck_timeout);
             let Some(reset) = pulse.check(reset_once(&subscriptions, others).await).await else {

@@ -4,7 +4,7 @@
 //! is hints: the database decides what is due, and the scan repairs whatever is missed.
 
 mod pass;
-mod ranks;
+mod priorities;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::store::{Kind, Lane, Position};
 use crate::time::Micros;
-pub(crate) use ranks::Ranks;
+pub(crate) use priorities::ByPriority;
 
 /// The pace of the scan for a lane with traffic.
 const FAST: Duration = Duration::from_millis(5);

@@ -130,6 +130,34 @@ async fn a_locked_row_of_a_brief_claim_stays_claimed_until_it_can_be_settled() {
 }
 
 #[tokio::test]
+async fn a_locked_row_of_a_brief_claim_keeps_only_its_own_slot() {
+    let db = Db::new().await;
+    let (queue, proxy) = hindered(&db).await;
+    let gate = Gate::new();
+    let opened = gate.clone();
+    let handler = |message: Message<u64>| async move {
+        if message.payload >= WARM_UP {
+            opened.cancelled().await;
+        }
+        Ok(())
+    };
+    queue.subscribe(&JOBS).global_concurrency(BATCH as usize).handle(handler).await.unwrap();
+    warm_up_and_plant(&db).await;
+    let unwritten = "SELECT COALESCE(SUM(unwritten), 0) FROM mq_claim";
+    wait_for(BATCH, async || db.number(unwritten).await).await;
+    let id = db.number("SELECT MAX(id) FROM mq_message").await;
+    let mut locker = db.pool.begin().await.unwrap();
+    let lock = sqlx::query("SELECT 1 FROM mq_message WHERE id = ? AND copy = 0 FOR UPDATE");
+    lock.bind(id).execute(&mut *locker).await.unwrap();
+    proxy.up();
+    db.wait_status(RUNNING, BATCH - 1).await;
+
+    gate.cancel();
+    send(&queue, 0).await;
+    db.wait_status(DONE, ALL).await;
+}
+
+#[tokio::test]
 async fn every_ending_works_within_a_brief_claim() {
     let db = Db::new().await;
     let (queue, proxy) = hindered(&db).await;

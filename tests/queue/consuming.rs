@@ -298,3 +298,16 @@ async fn a_hundred_idle_subscriptions_share_one_scan() {
     let statements = proxy.take_statements().len() as f64;
     assert!(statements < 25.0 * began.elapsed().as_secs_f64(), "{statements}");
 }
+
+#[tokio::test]
+async fn a_printed_message_shows_nothing_of_the_queue() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    record(queue.subscribe(&OTHER)).await;
+    let (seen, log) = Log::pair();
+    let print = |message| async move { log.push(format!("{message:?}")) };
+    queue.subscribe(&JOBS).handle(print).await.unwrap();
+    send(&queue, 7).await;
+    let printed = seen.take(1).await.remove(0);
+    assert!(printed.contains("payload: 7") && !printed.contains("other"), "{printed}");
+}

@@ -84,6 +84,7 @@ async fn impossible_combinations_are_refused() {
     for message in [
         ranked(0).ordering_key("k"),
         ranked(100).delay(HOUR).expires_in(HOUR),
+        ranked(100).delay(HOUR).expires_in(Duration::ZERO),
         ranked(100).at(now + HOUR).expires_at(now),
         ranked(100).expires_in(Duration::MAX),
     ] {

@@ -42,6 +42,15 @@ async fn a_migration_that_stopped_after_any_statement_is_finished() {
 }
 
 #[tokio::test]
+async fn a_pool_with_autocommit_off_is_refused() {
+    let db = Db::new().await;
+    let pool = db.pool_after("SET autocommit = 0");
+    let _warm = join_all([pool.acquire(), pool.acquire()]).await.pop();
+    let refusal = Queue::new(pool.clone()).await.unwrap_err();
+    assert!(matches!(&refusal, Error::Unsupported(text) if text.contains("autocommit = 1")));
+}
+
+#[tokio::test]
 async fn a_foreign_table_is_refused_and_not_adopted() {
     let db = Db::empty().await;
     db.run("CREATE TABLE mq_message (id INT PRIMARY KEY)").await;

@@ -27,7 +27,7 @@ pub(crate) struct Script {
     /// A rate limit, for each second.
     pub(crate) rate: Option<u32>,
     /// A global concurrency.
-    pub(crate) slots: Option<u32>,
+    pub(crate) slots: Option<usize>,
     /// Also sends to [`OTHER`] at this interval.
     pub(crate) tick: Option<Duration>,
 }

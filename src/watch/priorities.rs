@@ -6,9 +6,9 @@ use super::Watch;
 use crate::Priority;
 
 #[derive(Debug)]
-pub(crate) struct Ranks([Arc<Watch>; 3]);
+pub(crate) struct ByPriority([Arc<Watch>; 3]);
 
-impl Ranks {
+impl ByPriority {
     /// `watch` is called for the highest priority first, which is the order that scans answer in.
     pub(crate) fn new(watch: impl FnMut(Priority) -> Arc<Watch>) -> Self {
         Self(Priority::HIGHEST_FIRST.map(watch))
@@ -37,7 +37,7 @@ impl Ranks {
     }
 }
 
-impl std::ops::Index<Priority> for Ranks {
+impl std::ops::Index<Priority> for ByPriority {
     type Output = Watch;
 
     fn index(&self, priority: Priority) -> &Watch {
