@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::error::Error as StdError;
-use std::fmt::{self, Write};
+use std::fmt::Write;
 use std::time::Duration;
 
 type BoxError = Box<dyn StdError + Send + Sync>;
@@ -27,6 +27,14 @@ const CHAIN_LENGTH: usize = 32;
 ///         429 => Err(Failure::postpone(Duration::from_secs(30))),
 ///         status => Err(format!("the status is {status}").into()),
 ///     }
+/// }
+/// ```
+///
+/// It is neither an error nor `Display`, so that wrapping it cannot turn it into a plain retry:
+///
+/// ```compile_fail,E0599
+/// fn check() -> anyhow::Result<()> {
+///     anyhow::bail!(reliable_mq::Failure::permanent("no address"))
 /// }
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,6 +64,11 @@ impl Failure {
         Self { kind, reason: format!("postponed for {delay:?}") }
     }
 
+    /// The error and its causes, as the message keeps them.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
     /// A postponement whose reason the message keeps, so that an operator sees why it waits.
     #[cfg(feature = "rabbitmq")]
     pub(crate) fn held_up(delay: Duration, reason: String) -> Self {
@@ -73,12 +86,6 @@ impl Failure {
 impl<E: Into<BoxError>> From<E> for Failure {
     fn from(error: E) -> Self {
         Self { kind: Kind::Retry, reason: describe(&*error.into()) }
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.reason)
     }
 }
 
@@ -112,7 +119,7 @@ mod tests {
     #[test]
     fn a_reason_holds_the_chain_of_causes() {
         let error = anyhow::anyhow!("refused").context("charge").context("pay");
-        assert_eq!(Failure::from(error).to_string(), "pay: charge: refused");
+        assert_eq!(Failure::from(error).reason(), "pay: charge: refused");
     }
 
     #[test]

@@ -31,9 +31,8 @@ pub(crate) fn check_bytes(
         return Ok(());
     }
     let (least, most) = allowed.into_inner();
-    Err(Error::InvalidInput(format!(
-        "the {what} has {bytes} bytes, but must have {least} to {most}"
-    )))
+    let least = if least == 0 { "at most".into() } else { format!("{least} to") };
+    Err(Error::InvalidInput(format!("the {what} has {bytes} bytes, but must have {least} {most}")))
 }
 
 pub(crate) fn check_count(

@@ -270,3 +270,29 @@ async fn the_helpers_work_with_sqlx_test() {
     // sqlx complains there of a pool that is held on to, or a database that it cannot drop.
     assert!(stderr.lines().all(|line| line.starts_with("created database")), "{stderr}");
 }
+
+#[tokio::test]
+async fn idle_shows_a_cancelled_timer_a_mistyped_topic_and_an_anyhow_failure() -> anyhow::Result<()>
+{
+    async fn refuse(message: Message<u64>) -> anyhow::Result<()> {
+        anyhow::bail!("no order {}", message.payload)
+    }
+    let (timers, mistyped) = (Topic::<u64>::new("timers"), Topic::new("timres"));
+    let db = TestDatabase::new().await?;
+    let queue = db.queue().await?;
+    queue.subscribe(&timers).max_retries(0).handle_fn(refuse).await?;
+    let mut tx = queue.begin().await?;
+    queue.send(&mut tx, &timers, &1).await?;
+    queue.send(&mut tx, &mistyped, &2).await?;
+    queue.send(&mut tx, &timers, &3).delay(Duration::from_secs(3600)).dedup_key("3").await?;
+    assert_eq!(queue.cancel(&mut tx, &timers, "3").await?, reliable_mq::Amended::InTime);
+    tx.commit().await?;
+
+    let idle = testing::run_until_idle(&queue, Duration::from_secs(60)).await?;
+    assert_eq!((idle.dead, idle.closed, idle.pending), (1, 1, 0));
+    assert_eq!(
+        (idle.errors.concat(), idle.unconsumed.concat()),
+        ("no order 1".into(), "timres".into())
+    );
+    Ok(())
+}

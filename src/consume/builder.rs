@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::FutureExt;
 
-use super::handler::{self, Call, Callback};
+use super::handler::{self, Call, Callback, Outcome, Returned};
 use super::plan::Plan;
 use super::subscriptions::Request;
 use super::{DeadLetterHandler, Handler, Subscriptions};
@@ -138,17 +138,35 @@ impl<T: Decode> SubscribeBuilder<T> {
 
     /// Starts consuming, with one message for each call. Each call gets its own clone of the closure.
     ///
+    /// The handler returns `Result<(), Failure>`, and `?` converts any error into a [`Failure`].
+    ///
     /// # Errors
     ///
     /// [`Error::InvalidInput`] for an option out of range, [`Error::AlreadySubscribed`], and
     /// [`Error::ShutDown`].
-    pub async fn handle<F, Fut>(self, handler: F) -> Result<(), Error>
+    pub async fn handle<F, Fut, E>(self, handler: F) -> Result<(), Error>
     where
         F: FnOnce(Message<T>) -> Fut + Clone + Send + 'static,
-        Fut: Future<Output = Result<(), Failure>> + Send + 'static,
+        Fut: Future<Output = Result<(), E>> + Send + 'static,
+        Result<(), E>: Returned,
     {
-        let each = move |messages: Vec<Message<T>>| {
-            join_all(std::iter::zip([handler], messages).map(|(handler, message)| handler(message)))
+        self.handle_fn(move |message| {
+            handler(message).map(|returned| -> Outcome { returned.into() })
+        })
+        .await
+    }
+
+    /// As [`handle`](Self::handle), for a function with an error type of its own, such as anyhow's.
+    /// Every error is retried.
+    pub async fn handle_fn<F, Fut, E>(self, handler: F) -> Result<(), Error>
+    where
+        F: FnOnce(Message<T>) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<(), E>> + Send + 'static,
+        E: Into<Failure>,
+    {
+        let each = move |mut messages: Vec<Message<T>>| async move {
+            let Some(message) = messages.pop() else { return Vec::new() };
+            vec![handler(message).await.map_err(Into::into)]
         };
         self.start(handler::call(each), 1, Duration::ZERO).await
     }

@@ -77,7 +77,7 @@ impl Plan {
 
 /// What a failure becomes if the instance lost the database during the run.
 pub(super) fn after_outage(counts: Counts, failure: &Failure) -> Option<Change> {
-    let reason = Some(format!("{failure} (not counted: the database was lost meanwhile)"));
+    let reason = Some(format!("{} (not counted: the database was lost meanwhile)", failure.reason));
     (failure.kind == Kind::Retry).then(|| again(counts.retries, AFTER_OUTAGE, reason))
 }
 

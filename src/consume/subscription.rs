@@ -111,9 +111,14 @@ impl Subscription {
         if timeout(self.instance.config.shutdown_grace, self.tasks.wait()).await.is_ok() {
             return;
         }
+        let (topic, group) = (&*self.feed.topic, &*self.name);
+        tracing::warn!(
+            topic,
+            group,
+            "the shutdown grace is over, so running handlers are cancelled"
+        );
         self.cancelled.cancel();
         if timeout(SETTLE_GRACE, self.tasks.wait()).await.is_err() {
-            let (topic, group) = (&*self.feed.topic, &*self.name);
             tracing::warn!(
                 topic,
                 group,

@@ -19,6 +19,7 @@ pages! {
     groups: "groups.md",
     guarantees: "guarantees.md",
     ordering: "ordering.md",
+    #[cfg(any(feature = "dashboard", not(doctest)))]
     production: "production.md",
     #[cfg(any(feature = "cron", not(doctest)))]
     scheduling: "scheduling.md",

@@ -21,7 +21,8 @@ type Candidate = (u64, bool);
 
 /// Names a message for [`cancel`](crate::Queue::cancel) or [`reschedule`](crate::Queue::reschedule).
 ///
-/// A `u64` converts into an id, and a string into a deduplication key.
+/// A string converts into a deduplication key. A number converts into nothing, since an order's id
+/// would then cancel some other order's message.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Which {
@@ -29,12 +30,6 @@ pub enum Which {
     Id(u64),
     /// The deduplication key that it was sent with.
     DedupKey(String),
-}
-
-impl From<u64> for Which {
-    fn from(id: u64) -> Self {
-        Self::Id(id)
-    }
 }
 
 impl From<&str> for Which {

@@ -36,6 +36,7 @@ pub(crate) struct Census {
     pub(crate) pending: u64,
     pub(crate) done: u64,
     pub(crate) dead: u64,
+    pub(crate) closed: u64,
     pub(crate) errors: Vec<String>,
 }
 
@@ -128,6 +129,7 @@ impl Store {
                 0 => census.pending += 1,
                 2 => census.done += 1,
                 3 => census.dead += 1,
+                4 => census.closed += 1,
                 _ => {}
             }
             census.errors.extend(optional_text(&row, 4)?);
@@ -137,6 +139,13 @@ impl Store {
             }
         }
         Ok(census)
+    }
+
+    pub(crate) async fn topics_without_a_group(&self) -> sqlx::Result<Vec<String>> {
+        let sql = "SELECT DISTINCT topic FROM mq_message WHERE status = 0
+            AND topic NOT IN (SELECT topic FROM mq_group WHERE removed = 0) ORDER BY topic";
+        let rows = self.admin.insist(|conn| Box::pin(fetch(conn, sql))).await?;
+        rows.iter().map(|row| text(row, 0)).collect()
     }
 
     /// Those already due move too, or later ones would overtake them.

@@ -21,6 +21,10 @@ pub struct Idle {
     pub done: u64,
     /// Dead letters.
     pub dead: u64,
+    /// Cancelled, expired or closed.
+    pub closed: u64,
+    /// Topics with pending messages and no group, as a mistyped name leaves.
+    pub unconsumed: Vec<String>,
     /// The last failure of each pending or dead message that has one, by id.
     pub errors: Vec<String>,
 }
@@ -55,8 +59,9 @@ pub async fn run_until_idle(queue: &Queue, bound: Duration) -> Result<Idle, NotI
         let before = census().await?;
         // A handler can go on, and send, after its own commit has marked its message done.
         if before.busy.is_empty() && instance.tokens.is_empty() && census().await? == before {
-            let Census { pending, done, dead, errors, .. } = before;
-            return Ok(Idle { pending, done, dead, errors });
+            let Census { pending, done, dead, closed, errors, .. } = before;
+            let unconsumed = instance.store.topics_without_a_group().await?;
+            return Ok(Idle { pending, done, dead, closed, unconsumed, errors });
         }
         if began.elapsed() >= bound {
             return Err(NotIdle::Busy(format!(

@@ -24,7 +24,10 @@ async fn a_cancel_holds_for_all_groups_if_it_commits_and_frees_the_key() {
     assert_eq!(queue.cancel(&mut undone, &JOBS, "timer:2").await.unwrap(), Amended::InTime);
     undone.rollback().await.unwrap();
     assert_eq!(queue.cancel(&mut plain, &JOBS, "timer:0").await.unwrap(), Amended::InTime);
-    assert_eq!(queue.cancel(&mut plain, &JOBS, sent[1].id).await.unwrap(), Amended::InTime);
+    assert_eq!(
+        queue.cancel(&mut plain, &JOBS, Which::Id(sent[1].id)).await.unwrap(),
+        Amended::InTime
+    );
     plain.commit().await.unwrap();
     assert_eq!(db.failures(sent[0].id).await, ["cancelled before it was due"]);
 
@@ -57,10 +60,13 @@ async fn a_miss_says_why_and_locks_nothing_against_other_senders() {
     let due = send_all(&queue, [Outgoing::new(&0).dedup_key("due")]).await[0].id;
     let mut tx = queue.begin().await.unwrap();
     assert_eq!(queue.cancel(&mut tx, &JOBS, "due").await.unwrap(), Amended::TooLate);
-    assert_eq!(queue.reschedule(&mut tx, &JOBS, due).delay(HOUR).await.unwrap(), Amended::TooLate);
+    assert_eq!(
+        queue.reschedule(&mut tx, &JOBS, Which::Id(due)).delay(HOUR).await.unwrap(),
+        Amended::TooLate
+    );
     assert_eq!(queue.cancel(&mut tx, &JOBS, "timer:9").await.unwrap(), Amended::NotFound);
-    assert_eq!(queue.cancel(&mut tx, &JOBS, due + 99).await.unwrap(), Amended::NotFound);
-    assert_eq!(queue.cancel(&mut tx, &OTHER, due).await.unwrap(), Amended::NotFound);
+    assert_eq!(queue.cancel(&mut tx, &JOBS, Which::Id(due + 99)).await.unwrap(), Amended::NotFound);
+    assert_eq!(queue.cancel(&mut tx, &OTHER, Which::Id(due)).await.unwrap(), Amended::NotFound);
     assert!(matches!(queue.cancel(&mut tx, &JOBS, "").await, Err(Error::InvalidInput(_))));
 
     in_time(send_all(&queue, [timer(1), timer(2)])).await;

@@ -89,7 +89,7 @@ async fn delayed_and_cancelled(queue: &Queue, seen: &Log<(u64, u64)>) {
     let due = SystemTime::now() + ms(150);
     let mut tx = queue.begin().await.unwrap();
     let cancelled = queue.cancel(&mut tx, &JOBS, &*format!("{AWKWARD}0")).await.unwrap();
-    let moved = queue.reschedule(&mut tx, &JOBS, timers[1].id).at(due).await.unwrap();
+    let moved = queue.reschedule(&mut tx, &JOBS, Which::Id(timers[1].id)).at(due).await.unwrap();
     assert_eq!([cancelled, moved], [Amended::InTime; 2]);
     tx.commit().await.unwrap();
 

@@ -176,7 +176,11 @@ async fn update(
         WHERE ({}) AND {fence}",
         runs.join(" OR ")
     );
-    let changed = connection.execute(AssertSqlSafe(sql)).await?;
-    ensure!(changed.rows_affected() == ids.len() as u64, "the only consumer lost a CAS");
+    // MySQL can show a row to a read a moment before an UPDATE counts it as committed.
+    let (mut changed, deadline) = (0, Instant::now() + Duration::from_secs(5));
+    while changed < ids.len() as u64 {
+        ensure!(Instant::now() < deadline, "the only consumer lost a CAS");
+        changed += connection.execute(AssertSqlSafe(sql.as_str())).await?.rows_affected();
+    }
     Ok(())
 }

@@ -48,6 +48,6 @@ impl From<Error> for Problem {
             Error::CommitUnknown(_) => Exit::CommitUnknown,
             _ => Exit::Failed,
         };
-        exit.because(reliable_mq::Failure::from(error).to_string())
+        exit.because(reliable_mq::Failure::from(error).reason())
     }
 }
