@@ -1,12 +1,15 @@
 //! Producers commit a business row and a message at a time while consumers run. The clock runs
 //! until the last message is settled, so a consumer gains nothing by falling behind.
 
+use std::time::Instant;
+
 use anyhow::Result;
 
 use super::{Contender, TRANSACTIONS, Workload};
+use crate::cost::Meter;
 use crate::database;
 use crate::designs::{Kind, PRODUCERS};
-use crate::figures::{Figures, rate};
+use crate::figures::{Figure, Figures, millis, rate};
 use crate::order::Order;
 use crate::tally::Tally;
 use crate::trial::Trial;
@@ -32,12 +35,21 @@ async fn run(trial: Trial, kind: Kind) -> Result<Figures> {
     design.consume(tally.handler()).await?;
     trial.database.rest().await?;
 
+    let meter = Meter::start(&trial.database).await?;
     let clock = trial.start_clock().await?;
+    let start = Instant::now();
     trial.place_all(design.clone()).await?;
+    let sending = start.elapsed();
     tally.finish(&[&*design]).await?;
     let time = clock.until_settled(&*design, messages).await?;
     trial.check_orders().await?;
-    Ok(rate(messages, time, TRANSACTIONS))
+    let mut figures = rate(messages, time, TRANSACTIONS);
+    figures.push(Figure::aside(
+        millis(time.saturating_sub(sending)),
+        "ms from the last commit to the last settle",
+    ));
+    figures.extend(meter.stop(messages).await?);
+    Ok(figures)
 }
 
 /// Transactions that insert the business row alone.
