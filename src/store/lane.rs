@@ -3,8 +3,10 @@
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
+use sqlx::mysql::MySqlRow;
+
 use super::GroupId;
-use super::sql::literal;
+use super::sql::{get, literal};
 use crate::Priority;
 use crate::time::Micros;
 
@@ -119,5 +121,14 @@ impl Position {
 
     pub(crate) const fn at(at: Micros) -> Self {
         Self { at, id: 0 }
+    }
+
+    /// From the columns at these two places.
+    pub(super) fn read(row: &MySqlRow, at: usize, id: usize) -> sqlx::Result<Self> {
+        Ok(Self { at: Micros(get(row, at)?), id: get(row, id)? })
+    }
+
+    pub(super) fn next(self) -> Self {
+        Self { id: self.id.saturating_add(1), ..self }
     }
 }

@@ -125,7 +125,7 @@ impl Listed {
             size: get::<u32>(row, 10)? as usize,
             loaded: payload.is_some(),
             running: get::<u8>(row, 9)? == 1,
-            position: Position { at: Micros(get(row, 8)?), id: id.id },
+            position: Position::read(row, 8, 0)?,
             row: Row {
                 id,
                 group: GroupId(get(row, 2)?),

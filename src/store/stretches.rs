@@ -37,14 +37,11 @@ impl Stretches {
 
     pub(super) fn read(rows: &[MySqlRow]) -> sqlx::Result<Self> {
         let read = |row: &MySqlRow| {
-            let position = |at: usize| -> sqlx::Result<Position> {
-                Ok(Position { at: Micros(get(row, at)?), id: get(row, at + 1)? })
-            };
             Ok(Stretch {
                 owner: get(row, 0)?,
                 slot: get(row, 1)?,
-                first: position(2)?,
-                last: position(4)?,
+                first: Position::read(row, 2, 3)?,
+                last: Position::read(row, 4, 5)?,
             })
         };
         rows.iter().map(read).collect::<sqlx::Result<_>>().map(Self)

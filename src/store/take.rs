@@ -1,4 +1,7 @@
 //! Locking the first rows of a lane, as a claim, a router and the purge all do first.
+//!
+//! The index is only read, and the rows are locked by primary key. A locking read of the index would
+//! keep the entries of the rows that it skips, and their settles would wait for it.
 
 use sqlx::mysql::MySqlRow;
 use sqlx::{MySqlConnection, Row as _};
@@ -6,13 +9,15 @@ use sqlx::{MySqlConnection, Row as _};
 use super::brief::claimed_among;
 use super::expiry::close_expired;
 use super::lane::{LINGERING, STOP_AT_END};
-use super::rows::{self, Listed, details, ids, lock, update};
+use super::rows::{self, BY_ID, Listed, details, ids, lock, matching, update};
 use super::sql::{NOW_MICROS, fetch, fetch_and_last, get};
 use super::stretches::{Stretches, YOUNG};
 use super::{Kind, Lane, Position, RowId};
 use crate::limits::fitting;
 use crate::time::Micros;
 
+/// The most entries that one look takes, to get past rows that others have locked.
+const LONGEST_LOOK: usize = 2000;
 /// How far past a lingering row to look for others.
 const LINGERING_WINDOW: usize = 2000;
 
@@ -29,7 +34,7 @@ pub(crate) struct Window {
 impl Window {
     /// Keeps the rows that fit, and returns whether the lane may have more.
     pub(super) fn trim<T>(self, rows: &mut Vec<T>, size: impl Fn(&T) -> usize) -> bool {
-        let fit = fitting(rows.iter().map(size), self.bytes);
+        let fit = fitting(rows.iter().map(size), self.bytes).min(self.rows);
         let full = fit < rows.len() || fit == self.rows;
         rows.truncate(fit);
         full
@@ -63,32 +68,38 @@ pub(super) async fn take(
     window: Window,
     begun: bool,
 ) -> sqlx::Result<(Vec<Listed>, Progress, Stretches)> {
-    let claims = Stretches::select(lane);
-    let (outside, avoided) = match window.crowded {
-        true => {
-            // Nor may a claim fill the window with rows that are not to be had.
-            let sql = format!("{claims} AND ({YOUNG} OR unwritten >= {})", window.rows);
-            Stretches::read(&fetch(conn, sql).await?)?.avoided(window.from)
+    let mut ahead = Stretches::default();
+    if window.crowded {
+        // Nor may a claim fill the window with rows that are not to be had.
+        let (claims, rows) = (Stretches::select(lane), window.rows);
+        let sql = format!("{claims} AND ({YOUNG} OR unwritten >= {rows})");
+        ahead = Stretches::read(&fetch(conn, sql).await?)?;
+    }
+    let (outside, avoided) = ahead.avoided(window.from);
+    let mut begin = if begun { "" } else { "BEGIN;" };
+    let (mut from, mut limit) = (window.from, window.rows);
+    let (mut listed, claims, now, next) = loop {
+        let sql = format!(
+            "{begin} SELECT {STOP_AT_END} id, copy, lane_at {entries}{outside} AND lane_at <= {NOW_MICROS}
+            ORDER BY lane_at, id LIMIT {limit}; SELECT {NOW_MICROS}",
+            entries = lane.entries(from),
+        );
+        let (seen, now) = fetch_and_last(conn, sql).await?;
+        let last = seen.last().filter(|_| seen.len() == limit);
+        let next = last.map(|row| Position::read(row, 2, 0)).transpose()?.map(Position::next);
+        let (listed, claims) =
+            lock_due(conn, lane, ids(&seen)?, window.bytes / limit.max(1)).await?;
+        match next {
+            Some(next) if listed.is_empty() && limit < LONGEST_LOOK => {
+                (begin, from, limit) = ("", next, (limit * 4).min(LONGEST_LOOK))
+            }
+            _ => break (listed, claims, now, next),
         }
-        false => (String::new(), None),
     };
-    let sql = format!(
-        "{begin} SELECT {STOP_AT_END} id, copy, {columns} {entries}{outside}
-        AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING})
-        ORDER BY lane_at, id LIMIT {limit} FOR UPDATE SKIP LOCKED; {claims}; SELECT {NOW_MICROS}",
-        begin = if begun { "" } else { "BEGIN;" },
-        columns = details(window.bytes / window.rows.max(1)),
-        entries = lane.entries(window.from),
-        limit = window.rows,
-    );
-    let (mut found, now) = fetch_and_last(conn, sql).await?;
-    let messages = found.partition_point(|row| row.len() != Stretches::WIDTH);
-    let claims = Stretches::read(&found.split_off(messages))?;
-    let mut listed = found.iter().map(Listed::read).collect::<sqlx::Result<Vec<_>>>()?;
-    drop(found);
-
-    let full = window.trim(&mut listed, |listed| listed.size);
-    let more = listed.last().filter(|_| full).map(|last| last.position);
+    let more = match window.trim(&mut listed, |listed| listed.size) {
+        true => listed.last().map(|last| last.position.next()),
+        false => next,
+    };
     if let Some(first) = listed.iter().find(|listed| listed.running) {
         move_aside(conn, lane, first.position).await?;
         listed.retain(|listed| !listed.running);
@@ -107,16 +118,36 @@ pub(super) async fn take(
         rows: listed.len(),
         bytes: listed.iter().map(|listed| listed.size).sum(),
         more,
-        crowded: !claims.is_empty(),
+        crowded: !claims.is_empty() || !ahead.is_empty(),
         avoided,
     };
     Ok((listed, progress, claims))
 }
 
+/// Locks those of the rows that are still due, in the lane's order, and then reads its brief claims.
+async fn lock_due(
+    conn: &mut MySqlConnection,
+    lane: &Lane,
+    seen: Vec<RowId>,
+    inline_bytes: usize,
+) -> sqlx::Result<(Vec<Listed>, Stretches)> {
+    let Some(seen) = matching(seen) else { return Ok(Default::default()) };
+    let sql = format!(
+        "SELECT id, copy, {columns} FROM {BY_ID} WHERE {seen} AND lane = {number}
+        AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING}) FOR UPDATE SKIP LOCKED; {claims}",
+        columns = details(inline_bytes),
+        number = lane.number(),
+        claims = Stretches::select(lane),
+    );
+    let mut found = fetch(conn, sql).await?;
+    let messages = found.partition_point(|row| row.len() != Stretches::WIDTH);
+    let claims = Stretches::read(&found.split_off(messages))?;
+    let mut listed = found.iter().map(Listed::read).collect::<sqlx::Result<Vec<_>>>()?;
+    listed.sort_unstable_by_key(|listed| listed.position);
+    Ok((listed, claims))
+}
+
 /// Locks the first rows that meet `condition`, and reads `columns` after their `id` and `copy`.
-///
-/// By primary key, because MariaDB also locks the index entry past a range. Its row's settle would
-/// wait for that, and could deadlock with a transaction that goes on to write other tables.
 pub(super) async fn take_finished(
     conn: &mut MySqlConnection,
     lane: &Lane,
@@ -140,7 +171,7 @@ pub(super) async fn take_finished(
     let progress = Progress {
         rows: seen.len(),
         bytes: seen.iter().map(|(_, size, _)| size).sum(),
-        more: last.map(|(row, _, at)| Position { at: *at, id: row.id.saturating_add(1) }),
+        more: last.map(|(row, _, at)| Position { at: *at, id: row.id }.next()),
         ..Progress::default()
     };
     let rest = format!("AND lane = {} AND {condition} FOR UPDATE SKIP LOCKED", lane.number());

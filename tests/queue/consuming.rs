@@ -261,8 +261,8 @@ async fn claims_and_lists_read_few_rows_though_statistics_froze_on_an_empty_tabl
     statements.retain(|sql| sql.contains("mq_message") && !sql.contains('?'));
     assert!(statements.iter().any(|sql| sql.contains("status = 2")));
     let batch_size = |sql: &str| {
-        let (_, limit) = sql.split_once(" FOR UPDATE SKIP LOCKED")?.0.rsplit_once("LIMIT ")?;
-        limit.parse::<u64>().ok()
+        let (_, limit) = sql.split_once("ORDER BY lane_at, id LIMIT ")?;
+        limit.split_once("; SELECT")?.0.parse::<u64>().ok()
     };
     assert!(statements.iter().any(|sql| batch_size(sql).is_some()));
     // Claims first, since the writes leave running rows in their way.
@@ -273,7 +273,9 @@ async fn claims_and_lists_read_few_rows_though_statistics_froze_on_an_empty_tabl
         conn.execute(sqlx::AssertSqlSafe(sql.clone())).await.unwrap();
         let read = rows_read(&mut conn).await - before;
         // Reading the counters counts as some rows too.
-        let most = batch_size(&sql).map_or(15_000, |batch| batch + 50);
+        let locks_a_claim = sql.contains("SKIP LOCKED") && sql.contains("FROM mq_claim");
+        let batch = batch_size(&sql).or(locks_a_claim.then_some(2000));
+        let most = batch.map_or(15_000, |batch| batch + 50);
         assert!(read <= most, "{read} rows for {sql}");
     }
 }

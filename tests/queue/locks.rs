@@ -1,6 +1,6 @@
 //! Consuming beside the application's own transactions.
 
-use crate::support::proxy::Proxy;
+use crate::support::proxy::{Fault, Proxy};
 use crate::support::*;
 
 #[tokio::test]
@@ -76,6 +76,31 @@ async fn a_locked_row_holds_up_neither_a_claim_nor_a_settle() {
     locker.commit().await.unwrap();
     db.wait_status(DONE, 30).await;
     assert_eq!((seen.sorted(), proxy.errors()), (range(30), vec![]));
+}
+
+#[tokio::test]
+async fn a_claim_keeps_no_lock_on_the_rows_that_it_passes_over() {
+    let db = Db::new().await;
+    send_range(&db.queue().await, 0..101).await;
+    let mut locker = db.pool.begin().await.unwrap();
+    locker.execute("SET SESSION innodb_lock_wait_timeout = 1").await.unwrap();
+    let ids: Vec<String> = (1..=100).map(|id| id.to_string()).collect();
+    let held = format!("copy = 0 AND id IN ({})", ids.join(","));
+    let lock = format!("SELECT 1 FROM mq_message FORCE INDEX (PRIMARY) WHERE {held} FOR UPDATE");
+    locker.execute(sqlx::AssertSqlSafe(lock)).await.unwrap();
+
+    // The claim of the one free message stays open.
+    let proxy = Proxy::to(&db).await;
+    let stalled = proxy.once("SET owner", Fault::Swallow);
+    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    let seen = record(queue.subscribe(&JOBS)).await;
+    in_time(stalled.cancelled()).await;
+    let postpone = "UPDATE mq_message SET execute_at = '2100-01-01' WHERE id = 1 AND copy = 0";
+    locker.execute(postpone).await.unwrap();
+    locker.commit().await.unwrap();
+    proxy.down();
+    proxy.up();
+    seen.reach(99).await;
 }
 
 #[tokio::test]

@@ -16,14 +16,12 @@ fn shuffled() -> Vec<Outgoing<u64>> {
     payloads.into_iter().map(ranked).collect()
 }
 
-/// A claim passes over a locked row, and MariaDB also locks the entry just past any range that it
-/// reads. So no range that the queue locks here may end at a message that is being claimed.
+/// A claim passes over a locked row, and MariaDB also locks the row just past a run of ids. So the
+/// ids here have gaps.
 #[tokio::test]
 async fn a_backlog_goes_by_priority_in_one_group_or_several() {
-    // The router's range ends in the oldest group, and each group's in the next.
-    for (declared, consumed) in [(&["a"][..], &["a"][..]), (&["idle", "a", "b"], &["b", "a"])] {
+    for (declared, consumed) in [(&["a"][..], &["a"][..]), (&["a", "b"], &["a", "b"])] {
         let db = Db::new().await;
-        // A settle locks consecutive ids as a range.
         let queue = db.queue_on(db.pool_after("SET auto_increment_increment = 2"), |_| ()).await;
         queue.declare(&JOBS, declared.iter().copied()).await.unwrap();
         send_all(&queue, shuffled()).await;
