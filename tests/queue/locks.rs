@@ -84,10 +84,10 @@ async fn a_claim_keeps_no_lock_on_the_rows_that_it_passes_over() {
     send_range(&db.queue().await, 0..101).await;
     let mut locker = db.pool.begin().await.unwrap();
     locker.execute("SET SESSION innodb_lock_wait_timeout = 1").await.unwrap();
-    let ids: Vec<String> = (1..=100).map(|id| id.to_string()).collect();
-    let held = format!("copy = 0 AND id IN ({})", ids.join(","));
-    let lock = format!("SELECT 1 FROM mq_message FORCE INDEX (PRIMARY) WHERE {held} FOR UPDATE");
-    locker.execute(sqlx::AssertSqlSafe(lock)).await.unwrap();
+    for id in 1..=100 {
+        let lock = sqlx::query("SELECT 1 FROM mq_message WHERE id = ? AND copy = 0 FOR UPDATE");
+        lock.bind(id).execute(&mut *locker).await.unwrap();
+    }
 
     // The claim of the one free message stays open.
     let proxy = Proxy::to(&db).await;
