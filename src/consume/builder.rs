@@ -4,9 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-
-use super::handler::{self, Call, Callback, Outcome, Returned};
+use super::handler::{self, Call, Callback};
 use super::plan::Plan;
 use super::subscriptions::Request;
 use super::{DeadLetterHandler, Handler, Subscriptions};
@@ -144,16 +142,12 @@ impl<T: Decode> SubscribeBuilder<T> {
     ///
     /// [`Error::InvalidInput`] for an option out of range, [`Error::AlreadySubscribed`], and
     /// [`Error::ShutDown`].
-    pub async fn handle<F, Fut, E>(self, handler: F) -> Result<(), Error>
+    pub async fn handle<F, Fut>(self, handler: F) -> Result<(), Error>
     where
         F: FnOnce(Message<T>) -> Fut + Clone + Send + 'static,
-        Fut: Future<Output = Result<(), E>> + Send + 'static,
-        Result<(), E>: Returned,
+        Fut: Future<Output = Result<(), Failure>> + Send + 'static, // other errors: `handle_fn`
     {
-        self.handle_fn(move |message| {
-            handler(message).map(|returned| -> Outcome { returned.into() })
-        })
-        .await
+        self.handle_fn(handler).await
     }
 
     /// As [`handle`](Self::handle), for a function with an error type of its own, such as anyhow's.

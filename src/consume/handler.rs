@@ -61,17 +61,6 @@ macro_rules! forward_through {
 }
 forward_through!(Arc, Box);
 
-/// What a handler returns. With this one implementation a bare `Ok(())` needs no annotation.
-#[diagnostic::on_unimplemented(
-    message = "a handler returns `Result<(), reliable_mq::Failure>`, and not `{Self}`",
-    note = "pass a function with another error type to `.handle_fn(...)`",
-    note = "in a closure, `?` converts any error: write `Err(anyhow!(...))?` for `bail!(...)`, and end with `Ok(())`"
-)]
-#[allow(unreachable_pub)]
-pub trait Returned: Into<Result<(), Failure>> {}
-
-impl Returned for Outcome {}
-
 pub(super) type Outcome = Result<(), Failure>;
 
 /// A message whose payload is not decoded yet, or why it could not be read.
