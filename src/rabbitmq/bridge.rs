@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-use super::broker::Broker;
+use super::connection::broker::Broker;
+use super::outbound::collect;
 use super::shared::Shared;
-use super::{BridgeHealth, FeedBuilder, ForwardBuilder, Topology, collect};
+use super::{BridgeHealth, FeedBuilder, ForwardBuilder, Topology};
 use crate::limits::{check_bytes, check_name};
 use crate::{Decode, Error, Queue, Topic};
 

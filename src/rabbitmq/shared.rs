@@ -10,10 +10,10 @@ use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::broker::Broker;
+use super::connection::broker::Broker;
 use super::link::{BridgeHealth, Link};
-use super::publisher::Publisher;
-use crate::store::{Party, Store};
+use super::outbound::publisher::Publisher;
+use crate::store::{Store, TopicGroup};
 use crate::{Error, Queue, Raw, SubscribeBuilder, Topic};
 
 /// The most messages in one publish.
@@ -38,7 +38,7 @@ pub(super) struct Shared {
     hang_up: CancellationToken,
     publisher: OnceLock<Arc<Publisher>>,
     links: Mutex<Vec<Arc<Link>>>,
-    subscriptions: Mutex<Vec<Party>>,
+    subscriptions: Mutex<Vec<TopicGroup>>,
 }
 
 impl Shared {
@@ -69,13 +69,13 @@ impl Shared {
     }
 
     /// Where the broker's dead letters are kept.
-    pub(super) fn dead_letters(&self) -> Party {
-        Party { topic: format!("{}.dead_letters", self.name), group: self.name.clone() }
+    pub(super) fn dead_letters(&self) -> TopicGroup {
+        TopicGroup { topic: format!("{}.dead_letters", self.name), group: self.name.clone() }
     }
 
     /// Where receipts wait to be published.
-    pub(super) fn receipts(&self) -> Party {
-        Party { topic: format!("{}.receipts", self.name), group: self.name.clone() }
+    pub(super) fn receipts(&self) -> TopicGroup {
+        TopicGroup { topic: format!("{}.receipts", self.name), group: self.name.clone() }
     }
 
     pub(super) fn check_running(&self) -> Result<(), Error> {
@@ -112,15 +112,19 @@ impl Shared {
     }
 
     /// A subscription that publishes, with the bridge's defaults.
-    pub(super) fn subscribe(&self, party: &Party) -> Result<SubscribeBuilder<Raw>, Error> {
-        let subscription = self.queue.subscribe(&Topic::parse(&party.topic)?).group(&party.group);
+    pub(super) fn subscribe(
+        &self,
+        topic_group: &TopicGroup,
+    ) -> Result<SubscribeBuilder<Raw>, Error> {
+        let subscription =
+            self.queue.subscribe(&Topic::parse(&topic_group.topic)?).group(&topic_group.group);
         let steps = RETRY_MINUTES.map(Duration::from_mins);
         Ok(subscription.retry(steps).timeout(HANDLER_TIMEOUT).concurrency(BATCHES_IN_FLIGHT))
     }
 
     /// Has a subscription that has begun end with the bridge.
-    pub(super) async fn adopt(&self, party: Party) -> Result<(), Error> {
-        self.subscriptions.lock().push(party);
+    pub(super) async fn adopt(&self, topic_group: TopicGroup) -> Result<(), Error> {
+        self.subscriptions.lock().push(topic_group);
         // Left running, it would go on claiming messages that it can never publish.
         if self.stop.is_cancelled() {
             self.unsubscribe().await;
@@ -130,13 +134,13 @@ impl Shared {
     }
 
     async fn unsubscribe(&self) {
-        let parties = std::mem::take(&mut *self.subscriptions.lock());
-        let end = async |Party { topic, group }| {
+        let topic_groups = std::mem::take(&mut *self.subscriptions.lock());
+        let end = async |TopicGroup { topic, group }| {
             if let Ok(topic) = Topic::<Raw>::parse(topic) {
                 self.queue.unsubscribe(&topic, &group).await;
             }
         };
-        join_all(parties.into_iter().map(end)).await;
+        join_all(topic_groups.into_iter().map(end)).await;
     }
 
     async fn wind_down(self: Arc<Self>) {

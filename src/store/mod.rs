@@ -5,6 +5,8 @@
 
 mod admin;
 mod amend;
+#[cfg(feature = "rabbitmq")]
+mod bridge;
 mod brief;
 mod claim;
 mod connections;
@@ -18,8 +20,6 @@ mod groups;
 mod handover;
 mod insert;
 mod instances;
-#[cfg(feature = "rabbitmq")]
-mod journey;
 mod lane;
 mod lease;
 mod line_up;
@@ -51,6 +51,10 @@ use sqlx::MySqlPool;
 
 pub(crate) use admin::{Action, Audit, Catalog, LaneStats, Walk};
 pub use amend::{Amended, Which};
+#[cfg(feature = "rabbitmq")]
+pub(crate) use bridge::{
+    ForwardPlan, Forwarded, IncomingReceipt, OwedReceipt, ReceiptRequest, State, TopicGroup,
+};
 pub(crate) use brief::LEAST_ROWS as BRIEF_CLAIM_ROWS;
 pub(crate) use claim::{Claimant, Claimed, Offer};
 pub(crate) use draft::{Draft, Due};
@@ -60,8 +64,6 @@ pub(crate) use flow::Limits;
 pub(crate) use groups::GroupId;
 pub(crate) use insert::Guard;
 pub(crate) use instances::{Stray, Tally};
-#[cfg(feature = "rabbitmq")]
-pub(crate) use journey::{Arrival, Debt, Departure, Owed, Party, State, Trip};
 pub(crate) use lane::{Kind, Lane, Position};
 pub(crate) use lease::{Lease, Settles};
 pub(crate) use rewrite::{Next, Rewrite};

@@ -6,14 +6,14 @@ use async_trait::async_trait;
 use lapin::message::Delivery;
 
 use super::dead_letters;
-use super::listen::{Listener, Sink};
-use super::shared::Shared;
 use crate::Error;
+use crate::rabbitmq::inbound::listen::{Listener, Sink};
+use crate::rabbitmq::shared::Shared;
 
 /// Small, because these bodies may be the largest that the broker takes.
 const PREFETCH: u16 = 20;
 
-pub(super) async fn start(shared: &Arc<Shared>, queue: String) -> Result<(), Error> {
+pub(crate) async fn start(shared: &Arc<Shared>, queue: String) -> Result<(), Error> {
     let sink = Collector { shared: shared.clone(), queue: queue.clone() };
     let shared = shared.clone();
     Listener { shared, queue, prefetch: PREFETCH, rejects: false, sink }.start().await.map(drop)

@@ -2,7 +2,7 @@
 
 use sqlx::MySqlConnection;
 
-use super::Party;
+use super::TopicGroup;
 use crate::store::rows::BY_ID;
 use crate::store::sql::{NOW, execute, fetch, get, string};
 use crate::store::{Kind, Store, failures};
@@ -11,13 +11,13 @@ use crate::store::{Kind, Store, failures};
 const PART_BYTES: usize = 512 << 10;
 
 impl Store {
-    /// Makes a message that this transaction has sent a dead letter of the party's group.
+    /// Makes a message that this transaction has sent a dead letter of the group.
     ///
     /// `overflow` is a body too large to be its payload, or else empty.
-    pub(crate) async fn bury(
+    pub(crate) async fn keep_dead_letter(
         &self,
         conn: &mut MySqlConnection,
-        party: &Party,
+        topic_group: &TopicGroup,
         id: u64,
         reason: &str,
         properties: &[u8],
@@ -26,7 +26,7 @@ impl Store {
         let sql = format!(
             "UPDATE {BY_ID} SET status = 3, group_id = {group}, stage = {ready}, updated_at = {NOW},
                 failures = {failures} WHERE id = {id} AND copy = 0",
-            group = party.id(conn).await?.0,
+            group = topic_group.id(conn).await?.0,
             ready = Kind::Ready,
             failures = failures::with("failures", &string(reason)),
         );
@@ -41,8 +41,8 @@ impl Store {
         Ok(())
     }
 
-    /// The properties and the overflow that [`bury`](Self::bury) stored.
-    pub(crate) async fn parcel(&self, id: u64) -> sqlx::Result<Option<(Vec<u8>, Vec<u8>)>> {
+    /// The properties and the overflow that [`keep_dead_letter`](Self::keep_dead_letter) stored.
+    pub(crate) async fn envelope(&self, id: u64) -> sqlx::Result<Option<(Vec<u8>, Vec<u8>)>> {
         let sql = format!("SELECT bytes FROM mq_parcel WHERE message_id = {id} ORDER BY part");
         let rows = self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
         let parts = rows.iter().map(|row| get(row, 0)).collect::<sqlx::Result<Vec<&[u8]>>>()?;

@@ -14,7 +14,7 @@ const HEAD_BYTES: usize = 7;
 /// Bounds the memory that a frame can take. lapin refuses a larger one.
 const LARGEST_FRAME: usize = 16 << 20;
 
-pub(super) struct Repaired<S> {
+pub(crate) struct Repaired<S> {
     inner: S,
     /// The start of a frame whose rest has not come.
     partial: Vec<u8>,
@@ -24,7 +24,7 @@ pub(super) struct Repaired<S> {
 }
 
 impl<S> Repaired<S> {
-    pub(super) fn new(inner: S) -> Self {
+    pub(crate) fn new(inner: S) -> Self {
         Self { inner, partial: Vec::new(), passing: 0, ready: io::Cursor::default() }
     }
 

@@ -7,24 +7,26 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::outbound::{CONTENT_ENCODING, CONTENT_TYPE, ORDERING_KEY, ORIGIN, SENT_AT};
-use super::repair;
 use crate::limits::KEY_BYTES;
+use crate::rabbitmq::connection::repair;
+use crate::rabbitmq::outbound::wire::{
+    CONTENT_ENCODING, CONTENT_TYPE, ORDERING_KEY, ORIGIN, SENT_AT,
+};
 use crate::{Headers, Outgoing, Raw};
 
-pub(super) const EXCHANGE: &str = "amqp-exchange";
-pub(super) const ROUTING_KEY: &str = "amqp-routing-key";
+pub(crate) const EXCHANGE: &str = "amqp-exchange";
+pub(crate) const ROUTING_KEY: &str = "amqp-routing-key";
 
-pub(super) fn field<'a>(table: &'a FieldTable, name: &str) -> Option<&'a AMQPValue> {
+pub(crate) fn field<'a>(table: &'a FieldTable, name: &str) -> Option<&'a AMQPValue> {
     table.inner().get(name)
 }
 
-pub(super) fn header<'a>(delivery: &'a Delivery, name: &str) -> Option<Cow<'a, str>> {
+pub(crate) fn header<'a>(delivery: &'a Delivery, name: &str) -> Option<Cow<'a, str>> {
     field(delivery.properties.headers().as_ref()?, name).map(text)
 }
 
 /// A string as it is, and any other value as JSON.
-pub(super) fn text(value: &AMQPValue) -> Cow<'_, str> {
+pub(crate) fn text(value: &AMQPValue) -> Cow<'_, str> {
     match value {
         AMQPValue::LongString(text) => repair::text(text.as_bytes()),
         AMQPValue::ShortString(text) => text.as_str().into(),
@@ -64,7 +66,7 @@ fn given(property: &Option<ShortString>) -> Option<&str> {
 }
 
 /// Who sent it. A sender that gives no name is known by the route that it published to.
-pub(super) fn origin(delivery: &Delivery, exchange: &str, routing_key: &str) -> String {
+pub(crate) fn origin(delivery: &Delivery, exchange: &str, routing_key: &str) -> String {
     let named = header(delivery, ORIGIN).map(Cow::into_owned);
     let named = named.or_else(|| given(delivery.properties.app_id()).map(str::to_owned));
     named.unwrap_or_else(|| format!("{exchange}/{routing_key}"))
@@ -82,7 +84,7 @@ fn dedup_key<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
 }
 
 /// The properties that a handler may want, under the names of their headers.
-pub(super) fn envelope(delivery: &Delivery) -> Headers {
+pub(crate) fn envelope(delivery: &Delivery) -> Headers {
     let properties = &delivery.properties;
     let entries = [
         (EXCHANGE, Some(delivery.exchange.as_str())),
@@ -101,20 +103,20 @@ pub(super) fn envelope(delivery: &Delivery) -> Headers {
 }
 
 /// The broker's own headers, which tell of this message's past and must not travel on.
-pub(super) fn is_history(name: &str) -> bool {
+pub(crate) fn is_history(name: &str) -> bool {
     matches!(name, "x-death" | "x-delivery-count" | "x-acquired-count" | "CC" | "BCC")
         || name.starts_with("x-first-death-")
         || name.starts_with("x-last-death-")
 }
 
 /// The sender's headers as text.
-pub(super) fn headers(delivery: &Delivery) -> impl Iterator<Item = (String, String)> {
+pub(crate) fn headers(delivery: &Delivery) -> impl Iterator<Item = (String, String)> {
     let all = delivery.properties.headers().iter().flat_map(FieldTable::inner);
     let own = all.filter(|(name, _)| !is_history(name.as_str()));
     own.map(|(name, value)| (name.to_string(), text(value).into_owned()))
 }
 
-pub(super) fn outgoing(
+pub(crate) fn outgoing(
     body: &[u8],
     headers: impl IntoIterator<Item = (String, String)>,
 ) -> Outgoing<Raw> {
@@ -122,7 +124,7 @@ pub(super) fn outgoing(
     headers.into_iter().fold(Outgoing::new(&Raw::from(body)), add)
 }
 
-pub(super) fn message(delivery: &Delivery) -> Outgoing<Raw> {
+pub(crate) fn message(delivery: &Delivery) -> Outgoing<Raw> {
     let origin = origin(delivery, delivery.exchange.as_str(), delivery.routing_key.as_str());
     let mut message = outgoing(&delivery.data, headers(delivery).chain(envelope(delivery)));
     if let Some(id) = given(delivery.properties.message_id()) {

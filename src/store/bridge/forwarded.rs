@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
-use super::Party;
+use super::TopicGroup;
 use crate::store::sql::{
     EPOCH, NOW, NOW_MICROS, execute, fetch, fetch_and_last, get, list, literal, micros,
     optional_text, string,
@@ -28,7 +28,7 @@ pub(crate) enum State {
 
 /// One row of `mq_journey`.
 #[derive(Clone, Debug)]
-pub(crate) struct Trip {
+pub(crate) struct Forwarded {
     pub(crate) id: u64,
     pub(super) group: GroupId,
     pub(crate) state: State,
@@ -43,14 +43,14 @@ pub(crate) struct Trip {
 
 /// What the first publish of a message records.
 #[derive(Clone, Debug)]
-pub(crate) struct Departure {
-    pub(crate) party: Party,
+pub(crate) struct ForwardPlan {
+    pub(crate) topic_group: TopicGroup,
     pub(crate) announce_on: Option<String>,
 }
 
 /// A receipt that has come in.
 #[derive(Debug)]
-pub(crate) struct Arrival {
+pub(crate) struct IncomingReceipt {
     pub(crate) id: u64,
     pub(crate) token: u64,
     pub(crate) resend: u32,
@@ -59,7 +59,7 @@ pub(crate) struct Arrival {
     pub(crate) at: Option<Micros>,
 }
 
-impl Trip {
+impl Forwarded {
     fn read(row: &MySqlRow) -> sqlx::Result<Self> {
         use State::{Closed, Consumed, Dead, Sent, Waiting};
         let state = [Waiting, Sent, Consumed, Dead].get(usize::from(get::<u8>(row, 2)?)).copied();
@@ -83,11 +83,11 @@ impl Trip {
     }
 
     /// Consumed is final, and news of a death is stale once the message has been resent.
-    fn accepts(&self, arrival: &Arrival) -> bool {
-        match arrival.death {
+    fn accepts(&self, received: &IncomingReceipt) -> bool {
+        match received.death {
             None => self.state != State::Consumed,
             Some(_) => {
-                matches!(self.state, State::Waiting | State::Sent) && arrival.resend >= self.resend
+                matches!(self.state, State::Waiting | State::Sent) && received.resend >= self.resend
             }
         }
     }
@@ -103,27 +103,37 @@ fn select(from: &str) -> String {
 }
 
 /// `from` is a table and everything after it.
-pub(super) async fn trips(conn: &mut MySqlConnection, from: String) -> sqlx::Result<Vec<Trip>> {
-    fetch(conn, select(&from)).await?.iter().map(Trip::read).collect()
+pub(super) async fn read_forwarded(
+    conn: &mut MySqlConnection,
+    from: String,
+) -> sqlx::Result<Vec<Forwarded>> {
+    fetch(conn, select(&from)).await?.iter().map(Forwarded::read).collect()
 }
 
 /// The messages that tell of these journeys' outcomes, for those that ask for one.
 pub(super) fn announcements<'a>(
-    trips: impl IntoIterator<Item = &'a Trip>,
-    write: &impl Fn(&Trip) -> Vec<u8>,
+    records: impl IntoIterator<Item = &'a Forwarded>,
+    write: &impl Fn(&Forwarded) -> Vec<u8>,
 ) -> Vec<(String, Vec<u8>)> {
-    trips.into_iter().filter_map(|trip| Some((trip.announce_on.clone()?, write(trip)))).collect()
+    records
+        .into_iter()
+        .filter_map(|record| Some((record.announce_on.clone()?, write(record))))
+        .collect()
 }
 
 impl Store {
     /// Runs before the publish, because a receipt can arrive before the confirm is recorded.
-    pub(crate) async fn depart(&self, plan: &Departure, ids: &[u64]) -> sqlx::Result<Vec<Trip>> {
+    pub(crate) async fn record_forwarded(
+        &self,
+        plan: &ForwardPlan,
+        ids: &[u64],
+    ) -> sqlx::Result<Vec<Forwarded>> {
         let mut ids = ids.to_vec();
         ids.sort_unstable();
         let (ids, topic) = (&ids, &plan.announce_on.as_ref().map_or("NULL".into(), literal));
         let work = self.work.insist(|conn| {
             Box::pin(async move {
-                let (group, token) = (plan.party.id(conn).await?.0, uuid::Uuid::new_v4());
+                let (group, token) = (plan.topic_group.id(conn).await?.0, uuid::Uuid::new_v4());
                 let token = token.as_u64_pair().1;
                 let rows = list(ids.iter().map(|id| format!("({id}, {group}, {token}, {topic})")));
                 let sql = format!(
@@ -132,7 +142,7 @@ impl Store {
                     select(BY_MESSAGE),
                     list(ids),
                 );
-                fetch(conn, sql).await?.iter().map(Trip::read).collect()
+                fetch(conn, sql).await?.iter().map(Forwarded::read).collect()
             })
         });
         work.await
@@ -141,10 +151,10 @@ impl Store {
     /// The broker has confirmed these journeys of one group. A receipt is due within `timeout`.
     pub(crate) async fn confirm(
         &self,
-        trips: &[&Trip],
+        records: &[&Forwarded],
         timeout: Option<Duration>,
     ) -> sqlx::Result<()> {
-        let Some(first) = trips.first() else { return Ok(()) };
+        let Some(first) = records.first() else { return Ok(()) };
         let due =
             timeout.map(|span| format!("{NOW} + INTERVAL {} MICROSECOND", Micros::span(span)));
         let sql = format!(
@@ -152,19 +162,19 @@ impl Store {
                 confirmed_at = COALESCE(confirmed_at, {NOW})
             WHERE message_id IN ({ids}) AND group_id = {group} AND state < 2",
             due = due.as_deref().unwrap_or("NULL"),
-            ids = list(trips.iter().map(|trip| trip.id)),
+            ids = list(records.iter().map(|record| record.id)),
             group = first.group.0,
         );
         self.work.insist(|conn| Box::pin(execute(conn, sql.clone()))).await.map(drop)
     }
 
     /// Applies receipts. `announce` writes the payload that tells of a journey's new state.
-    pub(crate) async fn arrive(
+    pub(crate) async fn apply_receipts(
         &self,
-        arrivals: &[Arrival],
-        announce: impl Fn(&Trip) -> Vec<u8> + Sync,
+        incoming: &[IncomingReceipt],
+        announce: impl Fn(&Forwarded) -> Vec<u8> + Sync,
     ) -> sqlx::Result<()> {
-        if arrivals.is_empty() {
+        if incoming.is_empty() {
             return Ok(());
         }
         let announce = &announce;
@@ -173,19 +183,19 @@ impl Store {
                 let sql = format!(
                     "BEGIN; {} WHERE message_id IN ({}) FOR UPDATE; SELECT {NOW_MICROS}",
                     select(BY_MESSAGE),
-                    list(arrivals.iter().map(|arrival| arrival.id)),
+                    list(incoming.iter().map(|received| received.id)),
                 );
                 let (rows, now) = fetch_and_last(conn, sql).await?;
                 let mut found = HashMap::new();
                 for row in &rows {
-                    let trip = Trip::read(row)?;
-                    found.insert((trip.id, trip.token), trip);
+                    let record = Forwarded::read(row)?;
+                    found.insert((record.id, record.token), record);
                 }
-                let changed = apply(found, arrivals, Micros(now));
+                let changed = apply(found, incoming, Micros(now));
                 for part in changed.chunks(100) {
                     execute(conn, part.iter().map(write).collect::<String>() + "DO 0").await?;
                 }
-                self.post(conn, &announcements(changed.iter().map(|(trip, _)| trip), announce))
+                self.post(conn, &announcements(changed.iter().map(|(record, _)| record), announce))
                     .await?;
                 execute(conn, "COMMIT").await.map(drop)
             })
@@ -193,21 +203,28 @@ impl Store {
         work.await
     }
 
-    pub(crate) async fn trip(&self, party: &Party, id: u64) -> sqlx::Result<Option<Trip>> {
+    pub(crate) async fn forwarded(
+        &self,
+        topic_group: &TopicGroup,
+        id: u64,
+    ) -> sqlx::Result<Option<Forwarded>> {
         let work = self.admin.insist(|conn| {
             Box::pin(async move {
-                let group = party.id(conn).await?.0;
-                trips(conn, format!("{BY_MESSAGE} WHERE message_id = {id} AND group_id = {group}"))
-                    .await
+                let group = topic_group.id(conn).await?.0;
+                read_forwarded(
+                    conn,
+                    format!("{BY_MESSAGE} WHERE message_id = {id} AND group_id = {group}"),
+                )
+                .await
             })
         });
         Ok(work.await?.pop())
     }
 
     /// The ids of the journeys that ended dead after their confirm, lowest first.
-    pub(crate) async fn dead_trips(
+    pub(crate) async fn dead_journeys(
         &self,
-        party: &Party,
+        topic_group: &TopicGroup,
         after: u64,
         limit: usize,
     ) -> sqlx::Result<Vec<u64>> {
@@ -217,7 +234,7 @@ impl Store {
                     "SELECT message_id FROM mq_journey FORCE INDEX (by_state)
                     WHERE group_id = {} AND state = 3 AND overdue_at IS NULL AND message_id > {after}
                     ORDER BY message_id LIMIT {limit}",
-                    party.id(conn).await?.0,
+                    topic_group.id(conn).await?.0,
                 );
                 fetch(conn, sql).await?.iter().map(|row| get(row, 0)).collect()
             })
@@ -228,31 +245,31 @@ impl Store {
 
 /// Each state that the receipts lead to, in their order, with the time of its receipt.
 fn apply(
-    mut found: HashMap<(u64, u64), Trip>,
-    arrivals: &[Arrival],
+    mut found: HashMap<(u64, u64), Forwarded>,
+    incoming: &[IncomingReceipt],
     now: Micros,
-) -> Vec<(Trip, Micros)> {
+) -> Vec<(Forwarded, Micros)> {
     let mut changed = Vec::new();
-    for arrival in arrivals {
-        let trip = found.get_mut(&(arrival.id, arrival.token));
-        if let Some(trip) = trip.filter(|trip| trip.accepts(arrival)) {
-            trip.state = if arrival.death.is_some() { State::Dead } else { State::Consumed };
-            trip.reason.clone_from(&arrival.death);
-            changed.push((trip.clone(), arrival.at.unwrap_or(now)));
+    for received in incoming {
+        let record = found.get_mut(&(received.id, received.token));
+        if let Some(record) = record.filter(|record| record.accepts(received)) {
+            record.state = if received.death.is_some() { State::Dead } else { State::Consumed };
+            record.reason.clone_from(&received.death);
+            changed.push((record.clone(), received.at.unwrap_or(now)));
         }
     }
     changed
 }
 
-fn write((trip, at): &(Trip, Micros)) -> String {
+fn write((record, at): &(Forwarded, Micros)) -> String {
     let at = format!("{EPOCH} + INTERVAL {} MICROSECOND", at.0);
     // The receipt proves a publish whose confirm is not recorded yet.
     format!(
         "UPDATE {BY_MESSAGE} SET state = {state}, overdue_at = NULL, reason = {reason},
             consumed_at = IF({state} = 2, {at}, NULL), confirmed_at = COALESCE(confirmed_at, LEAST({NOW}, {at}))
         WHERE {key};",
-        state = trip.state as u8,
-        reason = trip.reason.as_deref().map_or("NULL".into(), string),
-        key = trip.key(),
+        state = record.state as u8,
+        reason = record.reason.as_deref().map_or("NULL".into(), string),
+        key = record.key(),
     )
 }

@@ -5,11 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::shared::Shared;
 use crate::Error;
 use crate::admin::{By, Filter, GroupState, MessageInfo, Status};
 use crate::limits::check_count;
-use crate::store::{Party, State, Trip};
+use crate::rabbitmq::shared::Shared;
+use crate::store::{Forwarded, State, TopicGroup};
 
 /// A change waits a moment for a message that is locked or being published.
 const ATTEMPTS: u32 = 5;
@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_millis(40);
 #[derive(Clone, Debug)]
 pub struct Forwarder {
     shared: Arc<Shared>,
-    party: Party,
+    topic_group: TopicGroup,
 }
 
 /// How far a forwarded message has come.
@@ -93,12 +93,12 @@ enum Action {
 struct Found {
     message: MessageInfo,
     state: GroupState,
-    trip: Option<Trip>,
+    record: Option<Forwarded>,
 }
 
 impl Found {
     fn status(&self) -> JourneyStatus {
-        match (self.state.status, self.trip.as_ref().map(|trip| trip.state)) {
+        match (self.state.status, self.record.as_ref().map(|record| record.state)) {
             (_, Some(State::Consumed)) => JourneyStatus::Consumed,
             (Status::Dead, _) => JourneyStatus::Dead,
             (Status::Closed, _) => JourneyStatus::Closed,
@@ -110,7 +110,7 @@ impl Found {
     }
 
     fn attempts_allowed(&self) -> u32 {
-        match self.trip.as_ref().map(|trip| trip.state) {
+        match self.record.as_ref().map(|record| record.state) {
             Some(State::Dead) if self.status() == JourneyStatus::Dead => ATTEMPTS_AFTER_RECEIPT,
             _ => ATTEMPTS,
         }
@@ -121,7 +121,7 @@ impl Found {
         let state = match self.status() {
             JourneyStatus::Consumed => "consumed, which is final",
             JourneyStatus::Closed if action == Action::Close => "closed",
-            JourneyStatus::Sent if self.trip.is_none() => "sent",
+            JourneyStatus::Sent if self.record.is_none() => "sent",
             _ if self.state.status == Status::Pending => "waiting to be published",
             _ => "being published",
         };
@@ -130,15 +130,15 @@ impl Found {
 }
 
 impl Forwarder {
-    pub(super) fn new(shared: Arc<Shared>, party: Party) -> Self {
-        Self { shared, party }
+    pub(crate) fn new(shared: Arc<Shared>, topic_group: TopicGroup) -> Self {
+        Self { shared, topic_group }
     }
 
     /// The journey of the message with this id. `None` if it is of another topic, or purged.
     pub async fn journey(&self, id: u64) -> Result<Option<Journey>, Error> {
         let Some(found) = self.find(id).await? else { return Ok(None) };
         let status = found.status();
-        let Found { message, state, trip } = found;
+        let Found { message, state, record } = found;
         let unsent = matches!(status, JourneyStatus::Waiting | JourneyStatus::SendFailed);
         let failure = state.failures.first().map(|failure| failure.error.clone());
         let reason = match (status, state.status) {
@@ -146,7 +146,7 @@ impl Forwarder {
             // An older failure is from before a resend, or from an outage that is over.
             (JourneyStatus::Waiting, _) => self.shared.publisher().link.problem(),
             (JourneyStatus::SendFailed, _) | (_, Status::Dead | Status::Closed) => failure,
-            _ => trip.as_ref().and_then(|trip| trip.reason.clone()),
+            _ => record.as_ref().and_then(|record| record.reason.clone()),
         };
         let settled_at = (state.status == Status::Done).then_some(state.updated_at);
         Ok(Some(Journey {
@@ -155,10 +155,10 @@ impl Forwarder {
             reason,
             retry_count: state.retry_count,
             next_attempt_at: unsent.then_some(state.execute_at),
-            confirmed_at: trip.as_ref().map_or(settled_at, |trip| trip.confirmed_at),
-            consumed_at: trip.as_ref().and_then(|trip| trip.consumed_at),
-            resends: trip.as_ref().map_or(0, |trip| trip.resend),
-            republishes: trip.as_ref().map_or(0, |trip| trip.republished),
+            confirmed_at: record.as_ref().map_or(settled_at, |record| record.confirmed_at),
+            consumed_at: record.as_ref().and_then(|record| record.consumed_at),
+            resends: record.as_ref().map_or(0, |record| record.resend),
+            republishes: record.as_ref().map_or(0, |record| record.republished),
         }))
     }
 
@@ -168,7 +168,7 @@ impl Forwarder {
     /// Messages that died before it are the group's ordinary dead letters.
     pub async fn dead(&self, after: u64, limit: usize) -> Result<Vec<u64>, Error> {
         check_count("the limit", limit, 1..=1000)?;
-        Ok(self.shared.store.dead_trips(&self.party, after, limit).await?)
+        Ok(self.shared.store.dead_journeys(&self.topic_group, after, limit).await?)
     }
 
     /// Publishes a message again now, under a higher resend number, which revives it if it is dead at
@@ -190,13 +190,13 @@ impl Forwarder {
     /// Returns whether the message was in a state that allows the change.
     async fn attempt(&self, action: Action, found: &Found, by: &By) -> Result<bool, Error> {
         let (id, store, admin) = (found.message.id, &self.shared.store, self.shared.queue.admin());
-        let which = Filter::from(id).group(&self.party.group);
-        let change = match (action, &found.trip, found.state.status) {
+        let which = Filter::from(id).group(&self.topic_group.group);
+        let change = match (action, &found.record, found.state.status) {
             (Action::Resend, Some(_), _) => {
-                return Ok(store.resend_trip(&self.party, id, by).await?);
+                return Ok(store.resend_journey(&self.topic_group, id, by).await?);
             }
             (Action::Close, Some(_), Status::Done) => {
-                return Ok(store.close_trip(&self.party, id, by).await?);
+                return Ok(store.close_journey(&self.topic_group, id, by).await?);
             }
             (Action::Resend, None, Status::Done) => admin.replay(which, by),
             (Action::Resend, None, _) => admin.resend(which, by),
@@ -212,8 +212,9 @@ impl Forwarder {
         by.check()?;
         let mut attempts = 1;
         loop {
-            let unknown =
-                || Error::NotFound(format!("topic {:?} has no message {id}", self.party.topic));
+            let unknown = || {
+                Error::NotFound(format!("topic {:?} has no message {id}", self.topic_group.topic))
+            };
             let found = self.find(id).await?.ok_or_else(unknown)?;
             let consumed = found.status() == JourneyStatus::Consumed;
             if !consumed && self.attempt(action, &found, by).await? {
@@ -229,12 +230,18 @@ impl Forwarder {
 
     async fn find(&self, id: u64) -> Result<Option<Found>, Error> {
         let message = self.shared.queue.admin().message(id).await?;
-        let Some(message) = message.filter(|message| message.topic == self.party.topic) else {
+        let Some(message) = message.filter(|message| message.topic == self.topic_group.topic)
+        else {
             return Ok(None);
         };
-        let ours =
-            |state: &&GroupState| state.group.as_ref().is_none_or(|name| *name == self.party.group);
+        let ours = |state: &&GroupState| {
+            state.group.as_ref().is_none_or(|name| *name == self.topic_group.group)
+        };
         let Some(state) = message.groups.iter().find(ours).cloned() else { return Ok(None) };
-        Ok(Some(Found { message, state, trip: self.shared.store.trip(&self.party, id).await? }))
+        Ok(Some(Found {
+            message,
+            state,
+            record: self.shared.store.forwarded(&self.topic_group, id).await?,
+        }))
     }
 }

@@ -12,8 +12,8 @@ use lapin::{BasicProperties, Channel, Confirmation, Connection, ErrorKind};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::broker::{PATIENCE, ask};
-use super::outbound::{Publication, encode};
+use super::wire::{Publication, encode};
+use crate::rabbitmq::connection::broker::{PATIENCE, ask};
 
 /// The bytes of a header frame besides the properties.
 const FRAME_OVERHEAD: usize = 20;
@@ -25,13 +25,13 @@ const LONGEST_SEARCH: Duration = Duration::from_secs(60);
 const SECOND_TRY_AFTER: Duration = Duration::from_secs(1);
 
 /// One connection, and its channels that no batch is using.
-pub(super) struct Session {
-    pub(super) connection: Connection,
+pub(crate) struct Session {
+    pub(crate) connection: Connection,
     idle: Mutex<Vec<Channel>>,
 }
 
 impl Session {
-    pub(super) fn new(connection: Connection) -> Self {
+    pub(crate) fn new(connection: Connection) -> Self {
         Self { connection, idle: Mutex::default() }
     }
 
@@ -56,7 +56,7 @@ impl Session {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(crate) enum Fate {
     /// Confirmed, and not returned.
     Sent,
     /// A queue would not take it, which may pass in a moment.
@@ -82,7 +82,7 @@ fn fit(properties: &BasicProperties, frame: usize) -> bool {
         || encode(properties).is_some_and(|bytes| bytes.len() <= room)
 }
 
-pub(super) async fn publish(session: &Session, all: &[&Publication]) -> Vec<Fate> {
+pub(crate) async fn publish(session: &Session, all: &[&Publication]) -> Vec<Fate> {
     let frame = session.connection.configuration().frame_max() as usize;
     let unsent = |each: &&Publication| match fit(&each.properties, frame) {
         true => Fate::Unknown(String::new()),

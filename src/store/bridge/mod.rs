@@ -1,12 +1,12 @@
 //! The statements behind the RabbitMQ bridge.
 
+mod envelope;
+mod forwarded;
 mod owed;
-mod parcel;
 mod resend;
-mod sent;
 
-pub(crate) use owed::{Debt, Owed};
-pub(crate) use sent::{Arrival, Departure, State, Trip};
+pub(crate) use forwarded::{ForwardPlan, Forwarded, IncomingReceipt, State};
+pub(crate) use owed::{OwedReceipt, ReceiptRequest};
 
 use sqlx::MySqlConnection;
 
@@ -16,12 +16,12 @@ use crate::limits::split;
 
 /// One group of one topic, by name, because a group that is removed and made anew has a new id.
 #[derive(Clone, Debug)]
-pub(crate) struct Party {
+pub(crate) struct TopicGroup {
     pub(crate) topic: String,
     pub(crate) group: String,
 }
 
-impl Party {
+impl TopicGroup {
     /// [`GroupId::NONE`] if the group has been removed.
     async fn id(&self, conn: &mut MySqlConnection) -> sqlx::Result<GroupId> {
         let groups = groups::named(conn, &self.topic).await?;

@@ -6,15 +6,15 @@ use lapin::BasicProperties;
 use lapin::message::Delivery;
 use lapin::types::{AMQPValue, FieldTable, MAX_SHORT_STRING_LENGTH};
 
-use super::inbound::{self, EXCHANGE, ROUTING_KEY, field, text};
-use super::outbound::{self, ORIGIN, encode};
-use super::shared::Shared;
+use super::wire::{self, ORIGIN, encode};
+use crate::rabbitmq::inbound::delivery::{self, EXCHANGE, ROUTING_KEY, field, text};
+use crate::rabbitmq::shared::Shared;
 use crate::{Error, Failure, Topic, Tx};
 
 /// Where it was found.
 const QUEUE: &str = "amqp-queue";
 /// The queue that a resend goes to. Without it, a resend takes the route of the first publish.
-pub(super) const DIED_IN: &str = "amqp-died-in";
+pub(crate) const DIED_IN: &str = "amqp-died-in";
 const BODY_BYTES: &str = "amqp-body-bytes";
 /// How much of a body that is too large shows as the payload.
 const PREVIEW_BYTES: usize = 1024;
@@ -62,7 +62,7 @@ impl Death {
 }
 
 /// Keeps the deliveries of a dead-letter queue, or of an alternate exchange's queue.
-pub(super) async fn keep_all(
+pub(crate) async fn keep_all(
     shared: &Shared,
     queue: &str,
     deliveries: &[Delivery],
@@ -75,7 +75,7 @@ pub(super) async fn keep_all(
 }
 
 /// Keeps a delivery that its own listener cannot store.
-pub(super) async fn keep_refused(
+pub(crate) async fn keep_refused(
     shared: &Shared,
     queue: &str,
     delivery: &Delivery,
@@ -88,7 +88,7 @@ pub(super) async fn keep_refused(
     tx.commit().await
 }
 
-/// Takes any delivery. What does not fit in a message is still whole in its parcel.
+/// Takes any delivery. What does not fit in a message is still whole in its envelope.
 async fn keep(
     shared: &Shared,
     tx: &mut Tx,
@@ -96,11 +96,11 @@ async fn keep(
     delivery: &Delivery,
     death: Death,
 ) -> Result<(), Error> {
-    let (party, body) = (shared.dead_letters(), &delivery.data[..]);
-    let topic = Topic::parse(&party.topic)?;
+    let (topic_group, body) = (shared.dead_letters(), &delivery.data[..]);
+    let topic = Topic::parse(&topic_group.topic)?;
     // A record of a death can be forged, so its names are of any length.
     let clip = |text: &str| text[..text.floor_char_boundary(MAX_SHORT_STRING_LENGTH)].to_owned();
-    let mut envelope = inbound::envelope(delivery);
+    let mut envelope = delivery::envelope(delivery);
     envelope.extend([
         (QUEUE.to_owned(), queue.to_owned()),
         (EXCHANGE.to_owned(), clip(&death.exchange)),
@@ -109,7 +109,7 @@ async fn keep(
     ]);
     envelope.extend(death.queue.as_deref().map(|queue| (DIED_IN.to_owned(), clip(queue))));
     let properties =
-        for_resend(delivery, &inbound::origin(delivery, &death.exchange, &death.routing_key));
+        for_resend(delivery, &delivery::origin(delivery, &death.exchange, &death.routing_key));
     let properties = encode(&properties).unwrap_or_default();
     let reason = Failure::from(death.reason).reason;
 
@@ -119,8 +119,8 @@ async fn keep(
         [(body, true), (body, false), (preview, true), (preview, false), (&[], false)]
     {
         let headers =
-            inbound::headers(delivery).filter(|(name, _)| with_headers && name != DIED_IN);
-        let message = inbound::outgoing(payload, headers.chain(envelope.clone()));
+            delivery::headers(delivery).filter(|(name, _)| with_headers && name != DIED_IN);
+        let message = delivery::outgoing(payload, headers.chain(envelope.clone()));
         // Through the loan, so that the commit offers it to no handler.
         match shared.queue.send_all(tx.as_sqlx(), &topic, [message]).await {
             Err(Error::InvalidInput(reason)) => refusal = reason,
@@ -129,7 +129,7 @@ async fn keep(
                 let overflow = if payload.len() < body.len() { body } else { &[] };
                 return Ok(shared
                     .store
-                    .bury(tx, &party, id, &reason, &properties, overflow)
+                    .keep_dead_letter(tx, &topic_group, id, &reason, &properties, overflow)
                     .await?);
             }
         }
@@ -140,14 +140,14 @@ async fn keep(
 /// Leaves out the expiration, and the user id, which the broker takes only from that user.
 fn for_resend(delivery: &Delivery, origin: &str) -> BasicProperties {
     let (old, mut new, mut headers) =
-        (&delivery.properties, outbound::persistent(), FieldTable::default());
+        (&delivery.properties, wire::persistent(), FieldTable::default());
     for (name, value) in old.headers().iter().flat_map(FieldTable::inner) {
-        if !inbound::is_history(name.as_str()) {
+        if !delivery::is_history(name.as_str()) {
             headers.insert(name.clone(), value.clone());
         }
     }
     // A resend takes another route, and must still count as a duplicate of the first publish.
-    outbound::set(&mut headers, ORIGIN, origin);
+    wire::set(&mut headers, ORIGIN, origin);
     macro_rules! copy {
         ($($get:ident $with:ident,)*) => {$(
             if let Some(value) = old.$get() {

@@ -6,13 +6,14 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lapin::message::Delivery;
 
+use super::delivery;
 use super::listen::{Listener, PREFETCH, Sink};
-use super::outbound::check_short;
-use super::receipt::Request;
-use super::shared::Shared;
-use super::{inbound, report};
 use crate::limits::check_count;
-use crate::store::Party;
+use crate::rabbitmq::outbound::wire::check_short;
+use crate::rabbitmq::receipts::receipt::Request;
+use crate::rabbitmq::receipts::report;
+use crate::rabbitmq::shared::Shared;
+use crate::store::TopicGroup;
 use crate::{Error, Raw, Sent, Topic, Tx};
 
 /// The options for feeding a broker queue into a topic. `.await` it.
@@ -32,7 +33,7 @@ pub struct FeedBuilder {
 }
 
 impl FeedBuilder {
-    pub(super) fn new(shared: Arc<Shared>, queue: String, topic: &str) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, queue: String, topic: &str) -> Self {
         let rejects = shared.broker.topology.dead_letters_from(&queue);
         Self { shared, queue, topic: topic.to_owned(), prefetch: PREFETCH, rejects, reporter: None }
     }
@@ -61,8 +62,8 @@ impl FeedBuilder {
         check_short("queue name", &queue, 1)?;
         check_count("the prefetch", prefetch.into(), 1..=u16::MAX.into())?;
         let topic = Topic::parse(&self.topic)?;
-        let reporter = self.reporter.map(|group| Party { topic: self.topic, group });
-        if let Some(Party { group, .. }) = &reporter {
+        let reporter = self.reporter.map(|group| TopicGroup { topic: self.topic, group });
+        if let Some(TopicGroup { group, .. }) = &reporter {
             shared.queue.declare(&topic, [group]).await?;
             report::start(&shared).await?;
         }
@@ -83,7 +84,7 @@ impl IntoFuture for FeedBuilder {
 struct Feed {
     shared: Arc<Shared>,
     topic: Topic<Raw>,
-    reporter: Option<Party>,
+    reporter: Option<TopicGroup>,
 }
 
 impl Feed {
@@ -94,13 +95,13 @@ impl Feed {
         deliveries: &[Delivery],
     ) -> Result<Vec<Result<Sent, String>>, Error> {
         let Self { shared, topic, .. } = self;
-        match shared.queue.send_all(tx, topic, deliveries.iter().map(inbound::message)).await {
+        match shared.queue.send_all(tx, topic, deliveries.iter().map(delivery::message)).await {
             Err(Error::InvalidInput(_)) => {}
             all => return Ok(all?.into_iter().map(Ok).collect()),
         }
         let mut results = Vec::new();
         for delivery in deliveries {
-            match shared.queue.send_all(tx, topic, [inbound::message(delivery)]).await {
+            match shared.queue.send_all(tx, topic, [delivery::message(delivery)]).await {
                 Err(Error::InvalidInput(reason)) => {
                     results.push(Err(reason.trim_start_matches("message at index 0: ").to_owned()));
                 }
@@ -116,17 +117,17 @@ impl Sink for Feed {
     async fn store(&self, deliveries: &[Delivery]) -> Result<Vec<Option<String>>, Error> {
         let mut tx = self.shared.queue.begin().await?;
         let results = self.send(&mut tx, deliveries).await?;
-        if let Some(party) = &self.reporter {
+        if let Some(topic_group) = &self.reporter {
             let topic = self.shared.receipts().topic;
-            let (mut debts, mut refusals) = (Vec::new(), Vec::new());
+            let (mut requests, mut refusals) = (Vec::new(), Vec::new());
             for (delivery, result) in deliveries.iter().zip(&results) {
                 let Some(request) = Request::of(delivery) else { continue };
                 match result {
-                    Ok(sent) => debts.push(request.debt(sent)),
+                    Ok(sent) => requests.push(request.for_message(sent)),
                     Err(reason) => refusals.push((topic.clone(), report::refusal(request, reason))),
                 }
             }
-            self.shared.store.owe(&mut tx, party, &topic, debts).await?;
+            self.shared.store.owe_receipts(&mut tx, topic_group, &topic, requests).await?;
             self.shared.store.post(&mut tx, &refusals).await?;
         }
         tx.commit().await?;

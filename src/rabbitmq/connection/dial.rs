@@ -16,7 +16,7 @@ use lapin::{AsyncTcpStream, Connection, ConnectionProperties};
 
 use super::stream::Repaired;
 
-pub(super) async fn dial(
+pub(crate) async fn dial(
     uri: AMQPUri,
     properties: ConnectionProperties,
 ) -> lapin::Result<Connection> {

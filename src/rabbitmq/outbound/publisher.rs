@@ -8,11 +8,11 @@ use lapin::{Connection, Event};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::broker::{self, Broker};
 use super::confirm::{self, Fate, Session};
-use super::link::Link;
-use super::outbound::Publication;
+use super::wire::Publication;
 use crate::Failure;
+use crate::rabbitmq::connection::broker::{self, Broker};
+use crate::rabbitmq::link::Link;
 
 /// How long a message waits before it meets an absent broker again.
 const POSTPONEMENT: Duration = Duration::from_secs(1);
@@ -28,18 +28,18 @@ const FIRST_HOLD: Duration = Duration::from_secs(5);
 /// lapin has no event for some of the ways in which a connection ends.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(super) struct Publisher {
-    pub(super) link: Arc<Link>,
+pub(crate) struct Publisher {
+    pub(crate) link: Arc<Link>,
     session: Mutex<Option<Arc<Session>>>,
 }
 
 impl Publisher {
-    pub(super) fn new(link: Arc<Link>) -> Self {
+    pub(crate) fn new(link: Arc<Link>) -> Self {
         Self { link, session: Mutex::default() }
     }
 
     /// Keeps a connection open until `hang_up`.
-    pub(super) async fn run(&self, broker: &Broker, origin: &str, hang_up: &CancellationToken) {
+    pub(crate) async fn run(&self, broker: &Broker, origin: &str, hang_up: &CancellationToken) {
         let name = format!("{origin} publisher");
         let stay_connected = async {
             loop {
@@ -83,7 +83,7 @@ impl Publisher {
     }
 
     /// The session, or why there is none for a batch of messages of these sizes.
-    pub(super) async fn session(&self, sizes: Vec<usize>) -> Result<Arc<Session>, Failure> {
+    pub(crate) async fn session(&self, sizes: Vec<usize>) -> Result<Arc<Session>, Failure> {
         let weight: usize = sizes.iter().map(|bytes| 1 + bytes / HOLD_BYTES).sum();
         let hold = (HOLD * u32::try_from(weight).unwrap_or(u32::MAX)).min(LONGEST_HOLD);
         self.link.recovery(if self.link.is_starting() { FIRST_HOLD } else { hold }).await;
@@ -94,7 +94,7 @@ impl Publisher {
     }
 
     /// Publishes those that could be prepared, and gives each its outcome.
-    pub(super) async fn publish(
+    pub(crate) async fn publish(
         &self,
         session: &Session,
         prepared: Vec<Result<Publication, Failure>>,
@@ -113,14 +113,14 @@ impl Publisher {
     }
 
     /// Whether the broker answers a publish. A refusal is an answer too.
-    pub(super) async fn is_answered(&self, probe: &Publication) -> bool {
+    pub(crate) async fn is_answered(&self, probe: &Publication) -> bool {
         let session = self.session.lock().clone().filter(|_| self.link.problem().is_none());
         let Some(session) = session else { return false };
         !matches!(confirm::publish(&session, &[probe]).await[..], [Fate::Unknown(_)])
     }
 
     /// For messages that need nothing done between the connection's check and their publish.
-    pub(super) async fn send(
+    pub(crate) async fn send(
         &self,
         prepared: Vec<Result<Publication, Failure>>,
     ) -> Vec<Result<(), Failure>> {
@@ -133,6 +133,6 @@ impl Publisher {
 }
 
 /// For a fault that is not the message's, so it uses no retry.
-pub(super) fn postpone(reason: String) -> Failure {
+pub(crate) fn postpone(reason: String) -> Failure {
     Failure::held_up(POSTPONEMENT, reason)
 }

@@ -4,8 +4,8 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{Channel, ExchangeKind};
 
-use super::outbound::check_short;
 use crate::Error;
+use crate::rabbitmq::outbound::wire::check_short;
 
 /// RabbitMQ 4 drops a message after 20 deliveries, and 3 does not know -1 as "no limit".
 const NO_DELIVERY_LIMIT: i32 = i32::MAX;
@@ -154,11 +154,11 @@ impl Topology {
         self
     }
 
-    pub(super) fn dead_letters_from(&self, name: &str) -> bool {
+    pub(crate) fn dead_letters_from(&self, name: &str) -> bool {
         self.queues.iter().any(|queue| queue.name == name && queue.dead_letter.is_some())
     }
 
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         for exchange in &self.exchanges {
             check_short("exchange name", &exchange.name, 1)?;
         }
@@ -172,7 +172,7 @@ impl Topology {
         Ok(())
     }
 
-    pub(super) async fn declare(&self, channel: &Channel) -> lapin::Result<()> {
+    pub(crate) async fn declare(&self, channel: &Channel) -> lapin::Result<()> {
         // `check` has seen to the lengths.
         let short = |name: &String| ShortString::truncated(name);
         for Exchange { name, kind, alternate } in &self.exchanges {

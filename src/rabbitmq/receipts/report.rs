@@ -8,12 +8,12 @@ use std::time::Duration;
 use humantime_serde::re::humantime::format_rfc3339_micros;
 use serde::{Deserialize, Serialize};
 
-use super::link::Link;
-use super::outbound::{self, JSON, Publication, short};
 use super::receipt::{Outcome, Receipt, Request};
-use super::shared::{BATCH, Shared};
 use crate::admin::{By, Filter, Status};
-use crate::store::Owed;
+use crate::rabbitmq::link::Link;
+use crate::rabbitmq::outbound::wire::{self, JSON, Publication, short};
+use crate::rabbitmq::shared::{BATCH, Shared};
+use crate::store::OwedReceipt;
 use crate::{Error, Failure, Message, Raw};
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -25,14 +25,14 @@ struct Addressed {
     receipt: Receipt,
 }
 
-pub(super) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
+pub(crate) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
     let start = || async {
-        let (party, bridge) = (shared.receipts(), shared.clone());
+        let (topic_group, bridge) = (shared.receipts(), shared.clone());
         let handler = move |messages: Vec<Message<Raw>>| async move {
             bridge.publisher().send(messages.iter().map(prepare).collect()).await
         };
-        shared.subscribe(&party)?.handle_batch_each(BATCH, Duration::ZERO, handler).await?;
-        shared.adopt(party).await?;
+        shared.subscribe(&topic_group)?.handle_batch_each(BATCH, Duration::ZERO, handler).await?;
+        shared.adopt(topic_group).await?;
         shared.publisher();
         shared.spawn(run(shared.clone(), shared.link("reporter".into())));
         Ok(())
@@ -46,7 +46,7 @@ fn prepare(message: &Message<Raw>) -> Result<Publication, Failure> {
     Ok(Publication {
         exchange: "".into(),
         routing_key: short("queue name", &to)?,
-        properties: outbound::persistent().with_content_type(JSON.into()).with_correlation_id(id),
+        properties: wire::persistent().with_content_type(JSON.into()).with_correlation_id(id),
         body: serde_json::to_vec(&receipt)?,
     })
 }
@@ -54,37 +54,37 @@ fn prepare(message: &Message<Raw>) -> Result<Publication, Failure> {
 async fn run(shared: Arc<Shared>, link: Arc<Link>) {
     let mut cursor = 0;
     loop {
-        let paid = run_once(&shared, &mut cursor).await;
-        link.pace(paid.map(|paid| paid >= BATCH / 2), INTERVAL).await;
+        let queued = run_once(&shared, &mut cursor).await;
+        link.pace(queued.map(|queued| queued >= BATCH / 2), INTERVAL).await;
     }
 }
 
-/// Looks at the oldest debts, and at one page of all, so that the cost does not grow with a backlog
-/// and no stuck message hides another. Returns how many were paid.
+/// Looks at the oldest owed receipts, and at one page of all, so that the cost does not grow with a backlog
+/// and no stuck message hides another. Returns how many were queued.
 async fn run_once(shared: &Shared, cursor: &mut u64) -> Result<usize, Error> {
     let from_start = *cursor == 0;
     let page;
     (page, *cursor) = shared.store.owed_from(*cursor).await?;
-    let mut paid = settle(shared, page).await?;
+    let mut queued = settle(shared, page).await?;
     if !from_start || *cursor != 0 {
-        paid += settle(shared, shared.store.oldest_owed().await?).await?;
+        queued += settle(shared, shared.store.oldest_owed().await?).await?;
     }
-    Ok(paid)
+    Ok(queued)
 }
 
-async fn settle(shared: &Shared, mut page: Vec<Owed>) -> Result<usize, Error> {
+async fn settle(shared: &Shared, mut page: Vec<OwedReceipt>) -> Result<usize, Error> {
     for owed in page.iter().filter(|owed| owed.resent) {
         revive(shared, owed).await?;
     }
-    page.retain(Owed::is_ripe);
+    page.retain(OwedReceipt::is_ripe);
     if page.is_empty() {
         return Ok(0);
     }
-    Ok(shared.store.pay(&page, write).await?)
+    Ok(shared.store.queue_receipts(&page, write).await?)
 }
 
 /// A closed message stays closed, because someone here decided that.
-async fn revive(shared: &Shared, owed: &Owed) -> Result<(), Error> {
+async fn revive(shared: &Shared, owed: &OwedReceipt) -> Result<(), Error> {
     if owed.status == Some(Status::Dead) {
         let which = Filter::from(owed.id).group(&owed.group).status(Status::Dead);
         let by = By::new(&shared.name, format!("the sender resent it (resend {})", owed.resend));
@@ -97,7 +97,7 @@ async fn revive(shared: &Shared, owed: &Owed) -> Result<(), Error> {
     Ok(shared.store.mark_revived(owed).await?)
 }
 
-fn write(owed: &Owed) -> Vec<u8> {
+fn write(owed: &OwedReceipt) -> Vec<u8> {
     let done = owed.status == Some(Status::Done);
     let receipt = Receipt {
         receipt_id: owed.receipt_id.clone(),
@@ -110,7 +110,7 @@ fn write(owed: &Owed) -> Vec<u8> {
 }
 
 /// The message that reports a delivery which cannot be stored.
-pub(super) fn refusal(request: Request, reason: &str) -> Vec<u8> {
+pub(crate) fn refusal(request: Request, reason: &str) -> Vec<u8> {
     let Request { receipt_id, reply_to, resend } = request;
     let reason = Some(format!("the consumer cannot store it: {reason}"));
     address(reply_to, Receipt { receipt_id, resend, outcome: Outcome::Dead, reason, at: None })

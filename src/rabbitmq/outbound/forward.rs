@@ -11,11 +11,13 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use lapin::types::FieldTable;
 
-use super::outbound::{self, JSON, Publication, check_short, short};
 use super::publisher::postpone;
-use super::shared::{BATCH, Shared};
-use super::{Forwarder, Receipts, receipt, resend, track};
-use crate::store::{Party, Trip};
+use super::resend;
+use super::wire::{self, JSON, Publication, check_short, short};
+use crate::rabbitmq::receipts::{receipt, track};
+use crate::rabbitmq::shared::{BATCH, Shared};
+use crate::rabbitmq::{Forwarder, Receipts};
+use crate::store::{Forwarded, TopicGroup};
 use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder};
 
 type Derive = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
@@ -41,7 +43,7 @@ enum RoutingKey {
 
 struct Forward {
     shared: Arc<Shared>,
-    party: Party,
+    topic_group: TopicGroup,
     exchange: String,
     origin: String,
     routing_key: RoutingKey,
@@ -50,10 +52,10 @@ struct Forward {
 }
 
 impl<T: Decode> ForwardBuilder<T> {
-    pub(super) fn new(shared: Arc<Shared>, topic: &str, exchange: String) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, topic: &str, exchange: String) -> Self {
         let raw = TypeId::of::<T>() == TypeId::of::<Raw>();
         let forward = Forward {
-            party: Party { topic: topic.to_owned(), group: shared.name.clone() },
+            topic_group: TopicGroup { topic: topic.to_owned(), group: shared.name.clone() },
             origin: format!("{}/{topic}", shared.origin),
             shared,
             exchange,
@@ -98,7 +100,7 @@ impl<T: Decode> ForwardBuilder<T> {
     ///
     /// To forward one topic to two exchanges, give each a group.
     pub fn group(mut self, name: impl Into<String>) -> Self {
-        self.forward.party.group = name.into();
+        self.forward.topic_group.group = name.into();
         self
     }
 
@@ -128,7 +130,7 @@ impl<T: Decode> ForwardBuilder<T> {
 
     async fn start(self) -> Result<Forwarder, Error> {
         let forward = Arc::new(self.forward);
-        let Forward { shared, party, receipts, .. } = &*forward;
+        let Forward { shared, topic_group, receipts, .. } = &*forward;
         shared.check_running()?;
         check_short("exchange name", &forward.exchange, 0)?;
         check_short("content type", &forward.content_type, 0)?;
@@ -142,16 +144,19 @@ impl<T: Decode> ForwardBuilder<T> {
         }
 
         let with = |subscription, options: Options| options(subscription);
-        let subscription = self.options.into_iter().fold(shared.subscribe(party)?, with);
+        let subscription = self.options.into_iter().fold(shared.subscribe(topic_group)?, with);
         let handler = forward.clone();
         let handler = move |messages| async move { handler.handle(messages).await };
-        subscription.group(&party.group).handle_batch_each(BATCH, Duration::ZERO, handler).await?;
-        shared.adopt(party.clone()).await?;
+        subscription
+            .group(&topic_group.group)
+            .handle_batch_each(BATCH, Duration::ZERO, handler)
+            .await?;
+        shared.adopt(topic_group.clone()).await?;
         shared.publisher();
         if let Some(receipts) = receipts {
-            track::start(shared, party, receipts).await?;
+            track::start(shared, topic_group, receipts).await?;
         }
-        Ok(Forwarder::new(shared.clone(), party.clone()))
+        Ok(Forwarder::new(shared.clone(), topic_group.clone()))
     }
 }
 
@@ -170,29 +175,35 @@ impl Forward {
             publisher.session(messages.iter().map(|each| each.payload.len()).collect()).await?;
         let unrecorded = |error| postpone(format!("the journey cannot be recorded: {error}"));
         let ids: Vec<u64> = messages.iter().map(|message| message.id).collect();
-        let mut trips = HashMap::new();
+        let mut records = HashMap::new();
         if let Some(receipts) = &self.receipts {
-            let found =
-                store.depart(&receipts.departure(&self.party), &ids).await.map_err(unrecorded)?;
-            trips.extend(found.into_iter().map(|trip| (trip.id, trip)));
+            let found = store
+                .record_forwarded(&receipts.plan(&self.topic_group), &ids)
+                .await
+                .map_err(unrecorded)?;
+            records.extend(found.into_iter().map(|record| (record.id, record)));
         }
 
-        let prepare = |message: Message<Raw>| self.prepare(trips.get(&message.id), message);
+        let prepare = |message: Message<Raw>| self.prepare(records.get(&message.id), message);
         let outcomes =
             publisher.publish(&session, messages.into_iter().map(prepare).collect()).await;
 
         if let Some(receipts) = &self.receipts {
             let sent = ids.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
-            let sent: Vec<&Trip> = sent.filter_map(|(id, _)| trips.get(id)).collect();
+            let sent: Vec<&Forwarded> = sent.filter_map(|(id, _)| records.get(id)).collect();
             store.confirm(&sent, receipts.timeout).await.map_err(unrecorded)?;
         }
         Ok(outcomes)
     }
 
-    fn prepare(&self, trip: Option<&Trip>, message: Message<Raw>) -> Result<Publication, Failure> {
+    fn prepare(
+        &self,
+        record: Option<&Forwarded>,
+        message: Message<Raw>,
+    ) -> Result<Publication, Failure> {
         let mut headers = FieldTable::default();
-        if let (Some(receipts), Some(trip)) = (&self.receipts, trip) {
-            receipt::request(&mut headers, &receipts.queue, trip);
+        if let (Some(receipts), Some(record)) = (&self.receipts, record) {
+            receipt::request(&mut headers, &receipts.queue, record);
         }
         Ok(Publication {
             exchange: short("exchange name", &self.exchange)?,
@@ -200,7 +211,7 @@ impl Forward {
                 RoutingKey::Fixed(key) => short("routing key", key)?,
                 RoutingKey::Derived(derive) => short("routing key", &derive(&message)?)?,
             },
-            properties: outbound::properties(&message, &self.origin, &self.content_type, headers)?,
+            properties: wire::properties(&message, &self.origin, &self.content_type, headers)?,
             body: message.payload.0,
         })
     }
@@ -217,8 +228,8 @@ impl<T: Decode> IntoFuture for ForwardBuilder<T> {
 
 impl<T> fmt::Debug for ForwardBuilder<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Forward { party, exchange, .. } = &self.forward;
+        let Forward { topic_group, exchange, .. } = &self.forward;
         let mut debug = f.debug_struct("ForwardBuilder");
-        debug.field("topic", &party.topic).field("exchange", exchange).finish_non_exhaustive()
+        debug.field("topic", &topic_group.topic).field("exchange", exchange).finish_non_exhaustive()
     }
 }

@@ -39,7 +39,7 @@ enum Field {
     Table,
 }
 
-pub(super) fn hex(bytes: &[u8]) -> String {
+pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
@@ -48,7 +48,7 @@ fn spell(bytes: &[u8]) -> String {
 }
 
 /// Text as it is, and other bytes spelt out.
-pub(super) fn text(bytes: &[u8]) -> Cow<'_, str> {
+pub(crate) fn text(bytes: &[u8]) -> Cow<'_, str> {
     str::from_utf8(bytes).map_or_else(|_| spell(bytes).into(), Cow::Borrowed)
 }
 
@@ -62,13 +62,13 @@ fn short_text(bytes: &[u8]) -> Cow<'_, str> {
 }
 
 /// Appends a method frame's payload, repaired. `None` if it is no delivery, or is malformed.
-pub(super) fn method(payload: &[u8], out: &mut Vec<u8>) -> Option<()> {
+pub(crate) fn method(payload: &[u8], out: &mut Vec<u8>) -> Option<()> {
     let mut copier = Copier { rest: payload, out };
     payload.starts_with(&DELIVER).then(|| copier.fields(DELIVER_FIELDS))?
 }
 
 /// Appends a content header frame's payload, repaired. `None` if it is malformed.
-pub(super) fn content_header(payload: &[u8], out: &mut Vec<u8>) -> Option<()> {
+pub(crate) fn content_header(payload: &[u8], out: &mut Vec<u8>) -> Option<()> {
     // The class, the weight and the body's size come before the flags.
     let flags = u16::from_be_bytes(*payload.get(12..)?.first_chunk()?);
     let present = (0..).zip(PROPERTIES).filter(|(bit, _)| flags & (0x8000 >> bit) != 0);
@@ -77,7 +77,7 @@ pub(super) fn content_header(payload: &[u8], out: &mut Vec<u8>) -> Option<()> {
 }
 
 /// Appends what `write` appends, after its length in four bytes.
-pub(super) fn with_length(
+pub(crate) fn with_length(
     out: &mut Vec<u8>,
     write: impl FnOnce(&mut Vec<u8>) -> Option<()>,
 ) -> Option<()> {
@@ -167,7 +167,7 @@ mod tests {
     use lapin::types::{AMQPValue as V, DecimalValue, FieldTable};
 
     use super::*;
-    use crate::rabbitmq::outbound::encode;
+    use crate::rabbitmq::outbound::wire::encode;
 
     /// The payload of a content header with every property and every kind of value.
     fn everything() -> Vec<u8> {

@@ -7,33 +7,33 @@ use std::sync::Arc;
 use lapin::protocol::basic::parse_properties;
 
 use super::dead_letters::DIED_IN;
-use super::inbound::{EXCHANGE, ROUTING_KEY};
-use super::outbound::{Publication, short};
 use super::publisher::postpone;
-use super::shared::Shared;
+use super::wire::{Publication, short};
+use crate::rabbitmq::inbound::delivery::{EXCHANGE, ROUTING_KEY};
+use crate::rabbitmq::shared::Shared;
 use crate::{Error, Failure, Message, Raw};
 
 /// Subscribes, unless the bridge has already.
-pub(super) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
+pub(crate) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
     let subscribe = || async {
-        let (party, bridge) = (shared.dead_letters(), shared.clone());
+        let (topic_group, bridge) = (shared.dead_letters(), shared.clone());
         let handler = move |message| async move {
             let publication = prepare(&bridge, message).await;
             bridge.publisher().send(vec![publication]).await.into_iter().collect()
         };
-        shared.subscribe(&party)?.handle(handler).await?;
-        shared.adopt(party).await
+        shared.subscribe(&topic_group)?.handle(handler).await?;
+        shared.adopt(topic_group).await
     };
     shared.resending.get_or_try_init(subscribe).await.copied()
 }
 
 async fn prepare(shared: &Shared, message: Message<Raw>) -> Result<Publication, Failure> {
-    let parcel = shared.store.parcel(message.id).await;
-    let parcel =
-        parcel.map_err(|error| postpone(format!("its properties cannot be read: {error}")))?;
+    let envelope = shared.store.envelope(message.id).await;
+    let envelope =
+        envelope.map_err(|error| postpone(format!("its properties cannot be read: {error}")))?;
     let foreign =
         || Failure::permanent("the bridge did not store this message, so it has no route");
-    let (properties, overflow) = parcel.ok_or_else(foreign)?;
+    let (properties, overflow) = envelope.ok_or_else(foreign)?;
     let (_, properties) = parse_properties(&properties[..]).map_err(|_| foreign())?;
     let header = |name| message.headers.get(name).map(String::as_str);
     // Through the exchange, every other bound queue would get it a second time.

@@ -7,25 +7,25 @@ use lapin::{Connection, ConnectionProperties};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::Topology;
 use super::dial::dial;
 use crate::Error;
+use crate::rabbitmq::Topology;
 
 /// lapin waits for ever, and a blocked or vanished broker sends nothing.
-pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 /// The broker's own 60 s would leave a vanished host unnoticed for two minutes.
 const HEARTBEAT_SECONDS: u16 = 15;
 
 /// Not `Debug`, because the address holds a password.
-pub(super) struct Broker {
+pub(crate) struct Broker {
     uri: AMQPUri,
-    pub(super) topology: Topology,
+    pub(crate) topology: Topology,
     /// The broker tells the second to declare a quorum queue that it is there while it is starting.
     declaring: Mutex<()>,
 }
 
 impl Broker {
-    pub(super) fn new(url: &str, topology: Topology) -> Result<Self, Error> {
+    pub(crate) fn new(url: &str, topology: Topology) -> Result<Self, Error> {
         topology.check()?;
         // The parser's error may quote the password.
         let mut uri: AMQPUri = url.parse().map_err(|_| {
@@ -38,7 +38,7 @@ impl Broker {
     }
 
     /// Connects and declares the topology. `name` is what the broker's tools show.
-    pub(super) async fn connect(&self, name: &str) -> Result<Connection, String> {
+    pub(crate) async fn connect(&self, name: &str) -> Result<Connection, String> {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
         let connect = dial(self.uri.clone(), properties);
         let connection = ask("cannot connect to the broker", connect).await?;
@@ -53,7 +53,7 @@ impl Broker {
 }
 
 /// Gives a call a deadline. Its error begins with `failure`.
-pub(super) async fn ask<T>(
+pub(crate) async fn ask<T>(
     failure: &str,
     call: impl Future<Output = lapin::Result<T>>,
 ) -> Result<T, String> {
@@ -63,6 +63,6 @@ pub(super) async fn ask<T>(
     }
 }
 
-pub(super) async fn close(connection: &Connection) {
+pub(crate) async fn close(connection: &Connection) {
     let _ = timeout(Duration::from_secs(2), connection.close(200, "shut down".into())).await;
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use sqlx::MySqlConnection;
 
-use super::sent::{BY_MESSAGE, announcements, trips};
-use super::{Party, State, Trip};
+use super::forwarded::{BY_MESSAGE, announcements, read_forwarded};
+use super::{Forwarded, State, TopicGroup};
 use crate::records::By;
 use crate::store::admin::again;
 use crate::store::rows::{self, BY_ID};
@@ -32,8 +32,12 @@ async fn lock_message(
     rows::ids(&fetch(conn, sql).await?)
 }
 
-async fn set(conn: &mut MySqlConnection, trip: &Trip, assignments: &str) -> sqlx::Result<()> {
-    let sql = format!("UPDATE {BY_MESSAGE} SET {assignments} WHERE {}", trip.key());
+async fn set(
+    conn: &mut MySqlConnection,
+    record: &Forwarded,
+    assignments: &str,
+) -> sqlx::Result<()> {
+    let sql = format!("UPDATE {BY_MESSAGE} SET {assignments} WHERE {}", record.key());
     execute(conn, sql).await.map(drop)
 }
 
@@ -41,7 +45,7 @@ impl Store {
     /// Whether any receipt is overdue, or will be within `span`.
     pub(crate) async fn receipt_due_within(
         &self,
-        party: &Party,
+        topic_group: &TopicGroup,
         span: Duration,
     ) -> sqlx::Result<bool> {
         let work = self.work.run(|conn| {
@@ -49,7 +53,7 @@ impl Store {
                 let sql = format!(
                     "SELECT 1 FROM mq_journey FORCE INDEX (by_state) WHERE group_id = {} AND state = 1
                     AND overdue_at <= {NOW} + INTERVAL {} MICROSECOND LIMIT 1",
-                    party.id(conn).await?.0,
+                    topic_group.id(conn).await?.0,
                     Micros::span(span),
                 );
                 Ok(!fetch(conn, sql).await?.is_empty())
@@ -61,9 +65,9 @@ impl Store {
     /// Deals with one batch of journeys whose receipt is overdue. Returns whether there may be more.
     pub(crate) async fn chase(
         &self,
-        party: &Party,
+        topic_group: &TopicGroup,
         max_republishes: u32,
-        announce: impl Fn(&Trip) -> Vec<u8> + Sync,
+        announce: impl Fn(&Forwarded) -> Vec<u8> + Sync,
     ) -> sqlx::Result<bool> {
         let announce = &announce;
         let work = self.work.run(|conn| {
@@ -71,14 +75,14 @@ impl Store {
                 let from = format!(
                     "mq_journey FORCE INDEX (by_state) WHERE group_id = {} AND state = 1
                     AND overdue_at <= {NOW} ORDER BY overdue_at LIMIT {BATCH} FOR UPDATE SKIP LOCKED",
-                    party.id(conn).await?.0,
+                    topic_group.id(conn).await?.0,
                 );
                 execute(conn, "BEGIN").await?;
-                let mut overdue = trips(conn, from).await?;
-                for trip in &mut overdue {
-                    chase(conn, trip, max_republishes).await?;
+                let mut overdue = read_forwarded(conn, from).await?;
+                for record in &mut overdue {
+                    chase(conn, record, max_republishes).await?;
                 }
-                let dead = overdue.iter().filter(|trip| trip.state == State::Dead);
+                let dead = overdue.iter().filter(|record| record.state == State::Dead);
                 self.post(conn, &announcements(dead, announce)).await?;
                 execute(conn, "COMMIT").await?;
                 Ok(overdue.len() == BATCH)
@@ -88,7 +92,12 @@ impl Store {
     }
 
     /// Makes a message pending again under a higher resend number. Returns whether it could.
-    pub(crate) async fn resend_trip(&self, party: &Party, id: u64, by: &By) -> sqlx::Result<bool> {
+    pub(crate) async fn resend_journey(
+        &self,
+        topic_group: &TopicGroup,
+        id: u64,
+        by: &By,
+    ) -> sqlx::Result<bool> {
         let edit = Edit {
             action: "resend",
             unless: &[State::Consumed],
@@ -97,11 +106,16 @@ impl Store {
                 confirmed_at = NULL, reason = NULL",
             run_again: true,
         };
-        self.edit(party, id, by, &edit).await
+        self.edit(topic_group, id, by, &edit).await
     }
 
     /// Closes a journey whose message the broker has confirmed. Returns whether it could.
-    pub(crate) async fn close_trip(&self, party: &Party, id: u64, by: &By) -> sqlx::Result<bool> {
+    pub(crate) async fn close_journey(
+        &self,
+        topic_group: &TopicGroup,
+        id: u64,
+        by: &By,
+    ) -> sqlx::Result<bool> {
         let reason = string(&format!("closed by {}: {}", by.who, by.why));
         let edit = Edit {
             action: "close",
@@ -110,27 +124,33 @@ impl Store {
             journey: &format!("state = 4, overdue_at = NULL, reason = {reason}"),
             run_again: false,
         };
-        self.edit(party, id, by, &edit).await
+        self.edit(topic_group, id, by, &edit).await
     }
 
-    async fn edit(&self, party: &Party, id: u64, by: &By, edit: &Edit<'_>) -> sqlx::Result<bool> {
-        let target = format!("journey of message {id} in group {:?}", party.group);
+    async fn edit(
+        &self,
+        topic_group: &TopicGroup,
+        id: u64,
+        by: &By,
+        edit: &Edit<'_>,
+    ) -> sqlx::Result<bool> {
+        let target = format!("journey of message {id} in group {:?}", topic_group.group);
         let audit = &Audit::new(by, edit.action, target);
         let work = self.admin.insist(|conn| {
             Box::pin(async move {
-                let group = party.id(conn).await?;
+                let group = topic_group.id(conn).await?;
                 execute(conn, "BEGIN").await?;
                 let from = format!(
                     "{BY_MESSAGE} WHERE message_id = {id} AND group_id = {} FOR UPDATE",
                     group.0
                 );
-                let trip = trips(conn, from).await?.pop();
-                let trip = trip.filter(|trip| !edit.unless.contains(&trip.state));
+                let record = read_forwarded(conn, from).await?.pop();
+                let record = record.filter(|record| !edit.unless.contains(&record.state));
                 let message = lock_message(conn, id, group, edit.message).await?;
-                let Some(trip) = trip.filter(|_| !message.is_empty()) else {
+                let Some(record) = record.filter(|_| !message.is_empty()) else {
                     return execute(conn, "COMMIT").await.map(|_| false);
                 };
-                set(conn, &trip, edit.journey).await?;
+                set(conn, &record, edit.journey).await?;
                 if edit.run_again {
                     rows::update(conn, &again(), message).await?;
                 }
@@ -154,22 +174,23 @@ struct Edit<'a> {
 
 async fn chase(
     conn: &mut MySqlConnection,
-    trip: &mut Trip,
+    record: &mut Forwarded,
     max_republishes: u32,
 ) -> sqlx::Result<()> {
-    let message = lock_message(conn, trip.id, trip.group, "status = 2").await?;
+    let message = lock_message(conn, record.id, record.group, "status = 2").await?;
     if message.is_empty() {
         // The forwarder or an operator has it, so no verdict is due yet.
-        return set(conn, trip, &format!("overdue_at = {NOW} + INTERVAL 2 SECOND")).await;
+        return set(conn, record, &format!("overdue_at = {NOW} + INTERVAL 2 SECOND")).await;
     }
-    if trip.republished < max_republishes {
+    if record.republished < max_republishes {
         rows::update(conn, &again(), message).await?;
-        return set(conn, trip, "state = 0, overdue_at = NULL, republished = republished + 1")
+        return set(conn, record, "state = 0, overdue_at = NULL, republished = republished + 1")
             .await;
     }
     let reason =
-        format!("no receipt came for any of {} publishes", u64::from(trip.republished) + 1);
-    set(conn, trip, &format!("state = 3, overdue_at = NULL, reason = {}", string(&reason))).await?;
-    (trip.state, trip.reason) = (State::Dead, Some(reason));
+        format!("no receipt came for any of {} publishes", u64::from(record.republished) + 1);
+    set(conn, record, &format!("state = 3, overdue_at = NULL, reason = {}", string(&reason)))
+        .await?;
+    (record.state, record.reason) = (State::Dead, Some(reason));
     Ok(())
 }

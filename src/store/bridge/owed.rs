@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
-use super::Party;
+use super::TopicGroup;
 use crate::records::Status;
 use crate::store::failures::LAST_ERROR;
 use crate::store::sql::{Hex, execute, fetch, get, list, literal, micros, text};
@@ -20,7 +20,7 @@ const PAGE: usize = 500;
 
 /// A delivery's request for a receipt.
 #[derive(Debug)]
-pub(crate) struct Debt {
+pub(crate) struct ReceiptRequest {
     pub(crate) id: u64,
     pub(crate) duplicate: bool,
     pub(crate) receipt_id: String,
@@ -30,7 +30,7 @@ pub(crate) struct Debt {
 
 /// A row of `mq_receipt`, with the state of its message.
 #[derive(Debug)]
-pub(crate) struct Owed {
+pub(crate) struct OwedReceipt {
     pub(crate) id: u64,
     key: String,
     pub(crate) receipt_id: String,
@@ -47,7 +47,7 @@ pub(crate) struct Owed {
     pub(crate) reason: String,
 }
 
-impl Owed {
+impl OwedReceipt {
     fn read(row: &MySqlRow) -> sqlx::Result<Self> {
         let status = get::<Option<u8>>(row, 9)?;
         Ok(Self {
@@ -77,7 +77,7 @@ impl Owed {
 }
 
 /// `rest` follows `FROM mq_receipt`.
-async fn read(conn: &mut MySqlConnection, rest: &str) -> sqlx::Result<Vec<Owed>> {
+async fn read(conn: &mut MySqlConnection, rest: &str) -> sqlx::Result<Vec<OwedReceipt>> {
     let sql = format!(
         "SELECT r.message_id, r.group_id, r.receipt_id, r.reply_to, r.topic, r.resend,
             r.resend > r.revived, r.told_dead, (SELECT name FROM mq_group g WHERE g.id = r.group_id),
@@ -87,7 +87,7 @@ async fn read(conn: &mut MySqlConnection, rest: &str) -> sqlx::Result<Vec<Owed>>
         ORDER BY r.message_id",
         at = micros("m.updated_at"),
     );
-    fetch(conn, sql).await?.iter().map(Owed::read).collect()
+    fetch(conn, sql).await?.iter().map(OwedReceipt::read).collect()
 }
 
 /// The primary key in the first three columns, as a JSON array.
@@ -97,7 +97,7 @@ fn key(row: &MySqlRow) -> sqlx::Result<String> {
 }
 
 /// These rows as `r`. Each is looked up by its key, so that no other row is waited for.
-fn listed<'a>(rows: impl IntoIterator<Item = &'a Owed>) -> String {
+fn listed<'a>(rows: impl IntoIterator<Item = &'a OwedReceipt>) -> String {
     format!(
         "JSON_TABLE('[{}]', '$[*]' COLUMNS (id BIGINT UNSIGNED PATH '$[0]',
             grp INT UNSIGNED PATH '$[1]', hex VARBINARY(512) PATH '$[2]')) j
@@ -108,35 +108,35 @@ fn listed<'a>(rows: impl IntoIterator<Item = &'a Owed>) -> String {
 }
 
 impl Store {
-    /// Records the debts in the transaction that stores their messages. `topic` carries the receipts.
-    pub(crate) async fn owe(
+    /// Records the requests in the transaction that stores their messages. `topic` carries the receipts.
+    pub(crate) async fn owe_receipts(
         &self,
         conn: &mut MySqlConnection,
-        party: &Party,
+        topic_group: &TopicGroup,
         topic: &str,
-        mut debts: Vec<Debt>,
+        mut requests: Vec<ReceiptRequest>,
     ) -> sqlx::Result<()> {
-        if debts.is_empty() {
+        if requests.is_empty() {
             return Ok(());
         }
-        let group = party.id(conn).await?;
+        let group = topic_group.id(conn).await?;
         if group == GroupId::NONE {
             return Ok(());
         }
-        debts.sort_by_key(|debt| debt.id);
-        let row = |debt: &Debt| {
-            let Debt { id, resend, .. } = debt;
-            let revived = if debt.duplicate { 0 } else { *resend };
-            let names = [&debt.receipt_id, &debt.reply_to, topic].map(literal).join(", ");
+        requests.sort_by_key(|request| request.id);
+        let row = |request: &ReceiptRequest| {
+            let ReceiptRequest { id, resend, .. } = request;
+            let revived = if request.duplicate { 0 } else { *resend };
+            let names = [&request.receipt_id, &request.reply_to, topic].map(literal).join(", ");
             format!("({id}, {}, {names}, {resend}, {revived})", group.0)
         };
-        for debts in debts.chunks(PAGE) {
+        for requests in requests.chunks(PAGE) {
             let sql = format!(
                 "{}INSERT INTO mq_receipt (message_id, group_id, receipt_id, reply_to, topic, resend, revived)
                 VALUES {} ON DUPLICATE KEY UPDATE told_dead = 0, reply_to = VALUES(reply_to),
                     resend = GREATEST(resend, VALUES(resend))",
                 self.server.past_snapshot(),
-                list(debts.iter().map(row)),
+                list(requests.iter().map(row)),
             );
             execute(conn, sql).await?;
         }
@@ -144,14 +144,14 @@ impl Store {
     }
 
     /// The oldest rows of which nothing has been told, which are the likeliest to ripen next.
-    pub(crate) async fn oldest_owed(&self) -> sqlx::Result<Vec<Owed>> {
+    pub(crate) async fn oldest_owed(&self) -> sqlx::Result<Vec<OwedReceipt>> {
         let rest =
             format!("FORCE INDEX (by_told) WHERE told_dead = 0 ORDER BY message_id LIMIT {PAGE}");
         self.work.run(|conn| Box::pin(read(conn, &rest))).await
     }
 
     /// One page of all rows, and the message id at which the next begins: 0 after the last.
-    pub(crate) async fn owed_from(&self, first: u64) -> sqlx::Result<(Vec<Owed>, u64)> {
+    pub(crate) async fn owed_from(&self, first: u64) -> sqlx::Result<(Vec<OwedReceipt>, u64)> {
         let rest = format!(
             "FORCE INDEX (PRIMARY) WHERE message_id >= {first} ORDER BY message_id LIMIT {PAGE}"
         );
@@ -162,7 +162,7 @@ impl Store {
     }
 
     /// The resend that `owed` shows has had its effect.
-    pub(crate) async fn mark_revived(&self, owed: &Owed) -> sqlx::Result<()> {
+    pub(crate) async fn mark_revived(&self, owed: &OwedReceipt) -> sqlx::Result<()> {
         let sql = format!(
             "UPDATE {} SET r.revived = GREATEST(r.revived, {})",
             listed([owed]),
@@ -172,10 +172,10 @@ impl Store {
     }
 
     /// Turns those of the rows that are still ripe into messages, each once. Returns how many were.
-    pub(crate) async fn pay(
+    pub(crate) async fn queue_receipts(
         &self,
-        rows: &[Owed],
-        write: impl Fn(&Owed) -> Vec<u8> + Send,
+        rows: &[OwedReceipt],
+        write: impl Fn(&OwedReceipt) -> Vec<u8> + Send,
     ) -> sqlx::Result<usize> {
         let work = self.work.run(|conn| {
             Box::pin(async move {
@@ -193,7 +193,7 @@ impl Store {
 
                 let receipts: Vec<_> = ripe.iter().map(|row| (row.topic.clone(), write(row))).collect();
                 self.post(conn, &receipts).await?;
-                let (over, dead): (Vec<&Owed>, Vec<&Owed>) =
+                let (over, dead): (Vec<&OwedReceipt>, Vec<&OwedReceipt>) =
                     ripe.iter().partition(|row| matches!(row.status, None | Some(Status::Done)));
                 let (over, dead) = (listed(over), listed(dead));
                 let sql = format!("DELETE r FROM {over}; UPDATE {dead} SET r.told_dead = 1; COMMIT");

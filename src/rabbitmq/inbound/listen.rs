@@ -10,38 +10,38 @@ use lapin::options::{BasicAckOptions, BasicRejectOptions};
 use lapin::types::ShortString;
 use lapin::{Channel, Connection};
 
-use super::broker::{self, ask};
-use super::link::Link;
-use super::outbound::check_short;
-use super::shared::Shared;
-use super::{dead_letters, resend};
 use crate::Error;
 use crate::failure::describe;
 use crate::limits::split;
+use crate::rabbitmq::connection::broker::{self, ask};
+use crate::rabbitmq::link::Link;
+use crate::rabbitmq::outbound::wire::check_short;
+use crate::rabbitmq::outbound::{dead_letters, resend};
+use crate::rabbitmq::shared::Shared;
 
-pub(super) const PREFETCH: u16 = 1000;
+pub(crate) const PREFETCH: u16 = 1000;
 const BATCH_BYTES: usize = 8 << 20;
 /// How long a batch that is being stored gets at shutdown. Without its ack it is delivered again.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// Where deliveries go.
 #[async_trait]
-pub(super) trait Sink: Send + Sync + 'static {
+pub(crate) trait Sink: Send + Sync + 'static {
     /// Commits a batch, and returns for each delivery why it can never be stored, if it cannot.
     async fn store(&self, deliveries: &[Delivery]) -> Result<Vec<Option<String>>, Error>;
 }
 
-pub(super) struct Listener<S> {
-    pub(super) shared: Arc<Shared>,
-    pub(super) queue: String,
-    pub(super) prefetch: u16,
+pub(crate) struct Listener<S> {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) queue: String,
+    pub(crate) prefetch: u16,
     /// The queue has a dead-letter exchange. Without one, the broker drops what is rejected.
-    pub(super) rejects: bool,
-    pub(super) sink: S,
+    pub(crate) rejects: bool,
+    pub(crate) sink: S,
 }
 
 impl<S: Sink> Listener<S> {
-    pub(super) async fn start(self) -> Result<Arc<Link>, Error> {
+    pub(crate) async fn start(self) -> Result<Arc<Link>, Error> {
         self.shared.check_running()?;
         check_short("queue name", &self.queue, 1)?;
         if !self.rejects {

@@ -10,29 +10,29 @@ use lapin::types::{AMQPValue, FieldTable, MAX_SHORT_STRING_LENGTH, ShortString};
 use crate::limits::check_bytes;
 use crate::{Error, Failure, Message, Raw};
 
-pub(super) const ORIGIN: &str = "mq-origin";
-pub(super) const SENT_AT: &str = "mq-sent-at";
-pub(super) const ORDERING_KEY: &str = "mq-ordering-key";
-pub(super) const CONTENT_TYPE: &str = "content-type";
-pub(super) const CONTENT_ENCODING: &str = "content-encoding";
-pub(super) const JSON: &str = "application/json";
+pub(crate) const ORIGIN: &str = "mq-origin";
+pub(crate) const SENT_AT: &str = "mq-sent-at";
+pub(crate) const ORDERING_KEY: &str = "mq-ordering-key";
+pub(crate) const CONTENT_TYPE: &str = "content-type";
+pub(crate) const CONTENT_ENCODING: &str = "content-encoding";
+pub(crate) const JSON: &str = "application/json";
 const PERSISTENT: u8 = 2;
 
 #[derive(Debug)]
-pub(super) struct Publication {
-    pub(super) exchange: ShortString,
-    pub(super) routing_key: ShortString,
-    pub(super) properties: BasicProperties,
-    pub(super) body: Vec<u8>,
+pub(crate) struct Publication {
+    pub(crate) exchange: ShortString,
+    pub(crate) routing_key: ShortString,
+    pub(crate) properties: BasicProperties,
+    pub(crate) body: Vec<u8>,
 }
 
 /// The properties as they go on the wire.
-pub(super) fn encode(properties: &BasicProperties) -> Option<Vec<u8>> {
+pub(crate) fn encode(properties: &BasicProperties) -> Option<Vec<u8>> {
     Some(gen_properties(properties)(Vec::new().into()).ok()?.write)
 }
 
 /// Trying again cannot change it.
-pub(super) fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
+pub(crate) fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
     if text.contains('\0') {
         return Err(Failure::permanent(format!("the {what} has a NUL, which AMQP forbids")));
     }
@@ -42,21 +42,21 @@ pub(super) fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
 }
 
 /// For a setting, which is refused at the start and not with each message.
-pub(super) fn check_short(what: &str, text: &str, least_bytes: usize) -> Result<(), Error> {
+pub(crate) fn check_short(what: &str, text: &str, least_bytes: usize) -> Result<(), Error> {
     check_bytes(what, text.len(), least_bytes..=MAX_SHORT_STRING_LENGTH)?;
     short(what, text).map(drop).map_err(|failure| Error::InvalidInput(failure.reason))
 }
 
-pub(super) fn set(headers: &mut FieldTable, name: &'static str, value: &str) {
+pub(crate) fn set(headers: &mut FieldTable, name: &'static str, value: &str) {
     headers.insert(name.into(), AMQPValue::LongString(value.into()));
 }
 
-pub(super) fn persistent() -> BasicProperties {
+pub(crate) fn persistent() -> BasicProperties {
     BasicProperties::default().with_delivery_mode(PERSISTENT)
 }
 
 /// `headers` are the bridge's own for this publish.
-pub(super) fn properties(
+pub(crate) fn properties(
     message: &Message<Raw>,
     origin: &str,
     content_type: &str,

@@ -7,14 +7,15 @@ use async_trait::async_trait;
 use lapin::message::Delivery;
 use serde::{Deserialize, Serialize};
 
-use super::link::Link;
-use super::listen::{Listener, PREFETCH, Sink};
-use super::outbound::{Publication, check_short};
-use super::shared::Shared;
-use super::{JourneyStatus, receipt};
+use super::receipt;
 use crate::config::MILLISECOND;
 use crate::limits::{check_duration, check_name};
-use crate::store::{Departure, Party, Store, Trip};
+use crate::rabbitmq::JourneyStatus;
+use crate::rabbitmq::inbound::listen::{Listener, PREFETCH, Sink};
+use crate::rabbitmq::link::Link;
+use crate::rabbitmq::outbound::wire::{Publication, check_short};
+use crate::rabbitmq::shared::Shared;
+use crate::store::{ForwardPlan, Forwarded, Store, TopicGroup};
 use crate::{Error, Topic};
 
 const SHORTEST_CHASE_INTERVAL: Duration = Duration::from_millis(50);
@@ -26,8 +27,8 @@ const LONGEST_CATCH_UP: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Receipts {
-    pub(super) queue: String,
-    pub(super) timeout: Option<Duration>,
+    pub(crate) queue: String,
+    pub(crate) timeout: Option<Duration>,
     max_republishes: u32,
     announce_on: Option<String>,
 }
@@ -67,20 +68,20 @@ impl Receipts {
         Self { announce_on: Some(topic.name().to_owned()), ..self }
     }
 
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         check_short("name of the receipt queue", &self.queue, 1)?;
         self.announce_on.iter().try_for_each(|topic| check_name("topic name", topic))?;
         check_duration("the receipt timeout", self.timeout.unwrap_or(MILLISECOND), MILLISECOND)
     }
 
-    pub(super) fn departure(&self, party: &Party) -> Departure {
-        Departure { party: party.clone(), announce_on: self.announce_on.clone() }
+    pub(crate) fn plan(&self, topic_group: &TopicGroup) -> ForwardPlan {
+        ForwardPlan { topic_group: topic_group.clone(), announce_on: self.announce_on.clone() }
     }
 }
 
-pub(super) async fn start(
+pub(crate) async fn start(
     shared: &Arc<Shared>,
-    party: &Party,
+    topic_group: &TopicGroup,
     receipts: &Receipts,
 ) -> Result<(), Error> {
     let listener = Listener {
@@ -92,11 +93,11 @@ pub(super) async fn start(
     };
     let intake = listener.start().await?;
     if let Some(timeout) = receipts.timeout {
-        let link = shared.link(format!("receipt timeouts of {}", party.topic));
+        let link = shared.link(format!("receipt timeouts of {}", topic_group.topic));
         link.up();
         let chaser = Chaser {
             shared: shared.clone(),
-            party: party.clone(),
+            topic_group: topic_group.clone(),
             intake,
             probe: receipt::probe(&receipts.queue),
             max_republishes: receipts.max_republishes,
@@ -108,8 +109,9 @@ pub(super) async fn start(
     Ok(())
 }
 
-fn announce(trip: &Trip) -> Vec<u8> {
-    let news = Announcement { id: trip.id, status: trip.state.into(), reason: trip.reason.clone() };
+fn announce(record: &Forwarded) -> Vec<u8> {
+    let news =
+        Announcement { id: record.id, status: record.state.into(), reason: record.reason.clone() };
     serde_json::to_vec(&news).unwrap_or_default()
 }
 
@@ -118,19 +120,19 @@ struct Intake(Arc<Store>);
 #[async_trait]
 impl Sink for Intake {
     async fn store(&self, deliveries: &[Delivery]) -> Result<Vec<Option<String>>, Error> {
-        let (mut arrivals, mut refusals) = (Vec::new(), Vec::new());
+        let (mut incoming, mut refusals) = (Vec::new(), Vec::new());
         for delivery in deliveries {
-            let arrival = (!receipt::is_probe(delivery)).then(|| receipt::read(&delivery.data));
-            refusals.push(arrival.transpose().map(|arrival| arrivals.extend(arrival)).err());
+            let received = (!receipt::is_probe(delivery)).then(|| receipt::read(&delivery.data));
+            refusals.push(received.transpose().map(|received| incoming.extend(received)).err());
         }
-        self.0.arrive(&arrivals, announce).await?;
+        self.0.apply_receipts(&incoming, announce).await?;
         Ok(refusals)
     }
 }
 
 struct Chaser {
     shared: Arc<Shared>,
-    party: Party,
+    topic_group: TopicGroup,
     intake: Arc<Link>,
     probe: Publication,
     max_republishes: u32,
@@ -147,13 +149,13 @@ impl Chaser {
 
     /// Returns whether more may be overdue.
     async fn run_once(&self) -> Result<bool, Error> {
-        let Self { shared, party, .. } = self;
+        let Self { shared, topic_group, .. } = self;
         // The broker tells of an alarm only to those who publish. Probing starts ahead of a timeout,
         // so that an alarm which ends just before it is noticed too.
-        let counts = shared.store.receipt_due_within(party, self.catch_up).await?
+        let counts = shared.store.receipt_due_within(topic_group, self.catch_up).await?
             && shared.publisher().is_answered(&self.probe).await
             && self.receipts_could_come();
-        Ok(counts && shared.store.chase(party, self.max_republishes, announce).await?)
+        Ok(counts && shared.store.chase(topic_group, self.max_republishes, announce).await?)
     }
 
     /// Silence says nothing about a message while the broker is down or blocks publishers.

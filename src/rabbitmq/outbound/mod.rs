@@ -1,0 +1,9 @@
+//! Publishing to the broker, and taking back what it could not deliver.
+
+pub(super) mod collect;
+mod confirm;
+pub(super) mod dead_letters;
+pub(super) mod forward;
+pub(super) mod publisher;
+pub(super) mod resend;
+pub(super) mod wire;
