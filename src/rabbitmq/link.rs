@@ -39,7 +39,7 @@ pub struct LinkHealth {
 }
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(crate) struct Link {
     pub(super) name: String,
     state: Mutex<State>,
     changed: Notify,

@@ -22,7 +22,7 @@ const BATCHES_IN_FLIGHT: usize = 4;
 const RETRY_MINUTES: [u64; 5] = [1, 5, 10, 30, 60];
 const HANDLER_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub(super) struct Shared {
+pub(crate) struct Shared {
     pub(super) queue: Queue,
     pub(super) store: Arc<Store>,
     pub(super) broker: Broker,
