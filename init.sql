@@ -227,4 +227,5 @@ CREATE TABLE IF NOT EXISTS mq_schema (
     applied_at DATETIME(6)  NOT NULL DEFAULT (UTC_TIMESTAMP(6))
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
-INSERT IGNORE INTO mq_schema (version) VALUES (1);
+-- On the tables of an earlier release this records nothing: those need `migrate`.
+INSERT IGNORE INTO mq_schema (version) SELECT 2 FROM DUAL WHERE NOT EXISTS (SELECT 1 FROM mq_schema);

@@ -1,12 +1,15 @@
 //! The one error type.
 
+use std::fmt;
+use std::ops::Deref;
+
 /// What can go wrong in a call to the queue. Each variant says what to do next.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// An input was refused before any SQL ran. The transaction is still usable.
     #[error("{0}")]
-    InvalidInput(String),
+    InvalidInput(Invalid),
 
     /// The connection is in no transaction, so nothing was sent.
     #[error("the connection is in no transaction: call `begin` before `send`")]
@@ -54,4 +57,71 @@ pub enum Error {
     /// Any other database error.
     #[error(transparent)]
     Database(#[from] sqlx::Error),
+}
+
+impl Error {
+    /// If a batch was refused because of one message, that message's place in it, counted from 0.
+    pub fn index(&self) -> Option<usize> {
+        match self {
+            Self::InvalidInput(invalid) => invalid.index,
+            _ => None,
+        }
+    }
+
+    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+        Self::InvalidInput(reason.into().into())
+    }
+}
+
+/// What is wrong with an input. It derefs to its whole text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Invalid {
+    text: String,
+    /// Where the reason begins in `text`.
+    reason_at: usize,
+    index: Option<usize>,
+}
+
+impl Invalid {
+    /// The text without the message's [index](Error::index), for a caller that names it another way.
+    pub fn reason(&self) -> &str {
+        &self.text[self.reason_at..]
+    }
+
+    pub(crate) fn at_index(index: usize, reason: &Error) -> Self {
+        let place = format!("message at index {index}: ");
+        Self { reason_at: place.len(), text: format!("{place}{reason}"), index: Some(index) }
+    }
+}
+
+impl Deref for Invalid {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.text
+    }
+}
+
+impl fmt::Display for Invalid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(f)
+    }
+}
+
+impl From<String> for Invalid {
+    fn from(text: String) -> Self {
+        Self { text, reason_at: 0, index: None }
+    }
+}
+
+impl From<&str> for Invalid {
+    fn from(text: &str) -> Self {
+        text.to_owned().into()
+    }
+}
+
+impl From<Invalid> for String {
+    fn from(invalid: Invalid) -> Self {
+        invalid.text
+    }
 }

@@ -42,21 +42,23 @@ mod failure;
 mod finish;
 #[cfg(doc)]
 pub mod guide;
+mod health;
 mod limits;
 mod message;
 mod payload;
 mod priority;
-mod pulse;
 mod queue;
 #[cfg(feature = "rabbitmq")]
 pub mod rabbitmq;
 mod records;
 mod retry;
+mod runner;
 mod send;
 mod store;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod throttle;
 mod time;
 mod topic;
 mod upkeep;
@@ -68,12 +70,12 @@ pub use config::Config;
 pub use consume::{DeadLetterHandler, Handler, SubscribeBuilder};
 #[cfg(feature = "cron")]
 pub use cron::{CatchUp, ScheduleBuilder};
-pub use error::Error;
+pub use error::{Error, Invalid};
 pub use failure::Failure;
+pub use health::{Health, LoopHealth};
 pub use message::{DeadLetter, Message};
 pub use payload::{Decode, Encode, Headers, Raw};
 pub use priority::Priority;
-pub use pulse::{Health, LoopHealth};
 pub use queue::Queue;
 pub use retry::{Exponential, Fixed, Retry, Steps};
 pub use send::{InTransaction, Outgoing, RescheduleBuilder, SendBuilder, Sent, Tx};

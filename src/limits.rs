@@ -17,7 +17,7 @@ pub(crate) const LONGEST: Duration = Duration::from_secs(36_525 * 86_400);
 pub(crate) fn check_name(what: &str, name: &str) -> Result<(), Error> {
     check_bytes(what, name.len(), 1..=NAME_BYTES)?;
     if name.chars().any(char::is_control) {
-        return Err(Error::InvalidInput(format!("the {what} {name:?} has a control character")));
+        return Err(Error::invalid(format!("the {what} {name:?} has a control character")));
     }
     Ok(())
 }
@@ -32,7 +32,7 @@ pub(crate) fn check_bytes(
     }
     let (least, most) = allowed.into_inner();
     let least = if least == 0 { "at most".into() } else { format!("{least} to") };
-    Err(Error::InvalidInput(format!("the {what} has {bytes} bytes, but must have {least} {most}")))
+    Err(Error::invalid(format!("the {what} has {bytes} bytes, but must have {least} {most}")))
 }
 
 pub(crate) fn check_count(
@@ -44,14 +44,14 @@ pub(crate) fn check_count(
         return Ok(());
     }
     let (least, most) = allowed.into_inner();
-    Err(Error::InvalidInput(format!("{what} is {count}, but must be {least} to {most}")))
+    Err(Error::invalid(format!("{what} is {count}, but must be {least} to {most}")))
 }
 
 pub(crate) fn check_duration(what: &str, value: Duration, least: Duration) -> Result<(), Error> {
     if (least..=LONGEST).contains(&value) {
         return Ok(());
     }
-    Err(Error::InvalidInput(format!("{what} is {value:?}, but must be {least:?} to 100 years")))
+    Err(Error::invalid(format!("{what} is {value:?}, but must be {least:?} to 100 years")))
 }
 
 /// How many leading items fit in `max_bytes`. The first always does, so that work goes on.

@@ -11,6 +11,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::admin::Admin;
 use crate::consume::{Instance, Subscriptions};
+use crate::failure::describe;
 use crate::store::Store;
 use crate::{
     Amended, Config, Decode, Encode, Error, Health, InTransaction, Outgoing, RescheduleBuilder,
@@ -179,11 +180,9 @@ impl Queue {
 
     /// For a readiness probe. It asks the database, and answers within two seconds.
     pub async fn health(&self) -> Health {
-        let Instance { store, pulses, .. } = self.instance();
-        let ping = tokio::time::timeout(Duration::from_secs(2), store.ping()).await;
-        let ping =
-            ping.unwrap_or_else(|_| Err(std::io::Error::from(std::io::ErrorKind::TimedOut).into()));
-        pulses.health(ping, self.shutdown.is_cancelled())
+        let Instance { store, monitor, .. } = self.instance();
+        let ping = store.ping(Duration::from_secs(2)).await;
+        monitor.health(ping.err().map(|error| describe(&error)), self.shutdown.is_cancelled())
     }
 
     /// Stops consuming, on every clone. Sending still works.
@@ -202,7 +201,7 @@ impl Queue {
         self.shutdown.child_token()
     }
 
-    fn instance(&self) -> &Instance {
+    pub(crate) fn instance(&self) -> &Instance {
         &self.subscriptions.instance
     }
 }

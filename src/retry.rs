@@ -111,7 +111,7 @@ impl Exponential {
 
     fn check(&self) -> Result<(), Error> {
         if !(self.factor >= 1.0 && (0.0..=1.0).contains(&self.jitter)) {
-            return Err(Error::InvalidInput(format!(
+            return Err(Error::invalid(format!(
                 "the retry factor is {} and the jitter {}, but they must be at least 1, and 0 to 1",
                 self.factor, self.jitter
             )));

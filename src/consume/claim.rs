@@ -117,7 +117,7 @@ async fn from_lane(
     let window = sizer.window(pass.from, room);
     let by = subscription.claimant(&ticket);
     let result = instance.store.claim(&watch.lane, window, by).await;
-    match instance.claims.check(result).await {
+    match instance.claims.attempt(async { result }).await {
         None => sizer.learn(None),
         Some(store::Claimed::Limited(wait)) => {
             return Some(Limited { until: Instant::now() + wait, by });
@@ -163,7 +163,7 @@ async fn from_channel(subscription: &Arc<Subscription>, room: usize) -> bool {
     // A limit is checked only by a pass.
     if !by.limits.any() {
         let result = instance.store.claim_offers(&feed.topic, offers, by).await;
-        let (rows, now) = instance.claims.check(result).await.unwrap_or_default();
+        let (rows, now) = instance.claims.attempt(async { result }).await.unwrap_or_default();
         won = rows.len();
         subscription.accept(
             rows,
@@ -197,8 +197,7 @@ async fn breathe(subscription: &Arc<Subscription>, asked: Instant) {
 async fn wait_while_paused(subscription: &Subscription) {
     let Subscription { feed, instance, .. } = subscription;
     loop {
-        if let Some(groups) = instance.claims.check(instance.store.groups(&feed.topic).await).await
-        {
+        if let Some(groups) = instance.claims.attempt(instance.store.groups(&feed.topic)).await {
             feed.set_groups(&groups.iter().map(|group| group.id).collect::<Vec<_>>());
             if groups.iter().any(|group| group.id == subscription.group && !group.paused) {
                 return;

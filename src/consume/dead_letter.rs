@@ -46,7 +46,9 @@ async fn run_once(subscription: &Arc<Subscription>, sizer: &mut Sizer) {
     let window = sizer.window(pass.from, plan.concurrency.min(MOST_AT_ONCE));
     let result =
         instance.store.claim(&callbacks.lane, window, subscription.claimant(&ticket)).await;
-    let Some(store::Claimed::Won(mut rows, progress)) = instance.claims.check(result).await else {
+    let Some(store::Claimed::Won(mut rows, progress)) =
+        instance.claims.attempt(async { result }).await
+    else {
         return;
     };
     sizer.learn(Some(&progress));
@@ -59,7 +61,7 @@ async fn run_once(subscription: &Arc<Subscription>, sizer: &mut Sizer) {
         let alone = vec![rows.swap_remove(suspect)];
         let others = std::mem::replace(&mut rows, alone);
         let released = others.iter().map(|row| claim.hold(row).release()).collect();
-        instance.claims.check(instance.write(released).await).await;
+        instance.claims.attempt(instance.write(released)).await;
     }
     join_all(
         rows.into_iter().map(|row| call(subscription, &plan, callback, claim.hold(&row), row)),

@@ -14,9 +14,10 @@ use super::settle::{self, Settler};
 use super::{Verdict, plan};
 use crate::Config;
 use crate::budget::Budget;
-use crate::pulse::{Pulse, Pulses};
+use crate::health::Monitor;
+use crate::runner::Runner;
 use crate::send::Outbox;
-use crate::store::{Fence, Store, Stray};
+use crate::store::{self, Fence, Store, Stray};
 
 #[derive(Debug)]
 pub(crate) struct Instance {
@@ -33,7 +34,7 @@ pub(crate) struct Instance {
     pub(crate) tokens: DashSet<u64>,
     /// Handlers that have run for a while, and what cancels each.
     pub(crate) long_runs: DashMap<Fence, CancellationToken>,
-    pub(crate) pulses: Pulses,
+    pub(crate) monitor: Monitor,
     pub(crate) meters: Meters,
     pub(super) scan: Scan,
     pub(super) settler: Settler,
@@ -41,8 +42,8 @@ pub(crate) struct Instance {
     pub(super) ahead: Arc<Budget>,
     /// One suspect at a time, so that a crash points at one message.
     pub(super) suspect: Arc<Semaphore>,
-    pub(super) claims: Arc<Pulse>,
-    pub(super) routing: Arc<Pulse>,
+    pub(super) claims: Arc<Runner>,
+    pub(super) routing: Arc<Runner>,
     next_token: AtomicU64,
 }
 
@@ -58,7 +59,7 @@ impl Instance {
     pub(crate) fn new(config: Config, store: Arc<Store>) -> Arc<Self> {
         // 62 random bits each. Other languages' drivers are happier below 2^63.
         let random = || uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 2);
-        let pulses = Pulses::default();
+        let monitor = Monitor::default();
         Arc::new(Self {
             id: random(),
             outbox: Arc::new(Outbox::new(store.clone(), &config)),
@@ -67,15 +68,15 @@ impl Instance {
             term: AtomicU64::new(0),
             tokens: DashSet::new(),
             long_runs: DashMap::new(),
-            scan: Scan::new(pulses.add("scan")),
-            settler: Settler::new(pulses.add("settle")),
+            scan: Scan::new(monitor.runner("scan", "")),
+            settler: Settler::new(monitor.runner("settle", "")),
             ahead: Budget::new(config.channel_bytes),
             suspect: Arc::new(Semaphore::new(1)),
-            claims: pulses.add("claim"),
-            routing: pulses.add("route"),
+            claims: monitor.runner("claim", ""),
+            routing: monitor.runner("route", ""),
             next_token: AtomicU64::new(random()),
             config,
-            pulses,
+            monitor,
             meters: Meters::default(),
         })
     }
@@ -89,7 +90,7 @@ impl Instance {
     }
 
     /// Writes verdicts now, passing over locked and lost rows. Returns how many were written.
-    pub(crate) async fn write(&self, verdicts: Vec<Verdict>) -> sqlx::Result<usize> {
+    pub(crate) async fn write(&self, verdicts: Vec<Verdict>) -> store::Result<usize> {
         if verdicts.is_empty() {
             return Ok(0);
         }
@@ -97,7 +98,7 @@ impl Instance {
     }
 
     /// Gives back claims of subscriptions that have ended.
-    pub(crate) async fn release(&self, strays: &[Stray]) -> sqlx::Result<()> {
+    pub(crate) async fn release(&self, strays: &[Stray]) -> store::Result<()> {
         if !strays.is_empty() {
             let fences: Vec<Fence> = strays.iter().map(|stray| stray.fence).collect();
             self.store

@@ -46,7 +46,7 @@ async fn run_once(feed: &Feed, watch: &Watch, sizer: &mut Sizer) {
         _ => store.hand_over(lane, window).await,
     };
     sizer.learn(result.as_ref().ok().map(|routed| &routed.progress));
-    let Some(routed) = feed.instance.routing.check(result).await else {
+    let Some(routed) = feed.instance.routing.attempt(async { result }).await else {
         return;
     };
     if routed.busy {

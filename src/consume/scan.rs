@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::pulse::Pulse;
-use crate::store::{GroupId, Lane, Store};
+use crate::runner::Runner;
+use crate::store::{self, GroupId, Lane, Store};
 use crate::time::Micros;
 use crate::watch::{ByPriority, Probe, Watch};
 
@@ -29,12 +29,12 @@ const LONGEST_REST: Duration = Duration::from_secs(10);
 pub(super) struct Scan {
     watches: Mutex<Vec<Weak<Watch>>>,
     wake: Arc<Notify>,
-    pulse: Arc<Pulse>,
+    runner: Arc<Runner>,
 }
 
 impl Scan {
-    pub(super) fn new(pulse: Arc<Pulse>) -> Self {
-        Self { watches: Mutex::default(), wake: Arc::default(), pulse }
+    pub(super) fn new(runner: Arc<Runner>) -> Self {
+        Self { watches: Mutex::default(), wake: Arc::default(), runner }
     }
 
     /// Scans the lane, at least every `idle`, for as long as the watch is kept.
@@ -58,10 +58,10 @@ impl Scan {
                 probes.into_iter().partition(|(_, probe)| probe.floor.is_none());
             for probes in heads.chunks(HEADS_PER_STATEMENT) {
                 let result = scanner.scan(store, probes).await;
-                self.pulse.check(result).await;
+                self.runner.attempt(async { result }).await;
             }
             for probes in floors.chunks(FLOORS_PER_STATEMENT) {
-                self.pulse.check(scan_floors(store, probes).await).await;
+                self.runner.attempt(scan_floors(store, probes)).await;
             }
             drop((heads, floors));
             // Slow answers mean a busy server, which scans back to back would make busier.
@@ -111,7 +111,7 @@ struct Heads {
 }
 
 impl Heads {
-    async fn scan(&mut self, store: &Store, probes: &[(Arc<Watch>, Probe)]) -> sqlx::Result<()> {
+    async fn scan(&mut self, store: &Store, probes: &[(Arc<Watch>, Probe)]) -> store::Result<()> {
         let sifts = probes.len() > MANY_LANES;
         let topics = probes.iter().filter(|_| sifts).map(|(watch, _)| &watch.lane.topic);
         let topics: Vec<&Arc<str>> = topics.collect::<HashSet<_>>().into_iter().collect();
@@ -135,7 +135,7 @@ impl Heads {
         store: &Store,
         probes: &[&(Arc<Watch>, Probe)],
         topics: &[&Arc<str>],
-    ) -> sqlx::Result<(Micros, Duration)> {
+    ) -> store::Result<(Micros, Duration)> {
         let lanes: Vec<&Lane> = probes.iter().map(|(watch, _)| &watch.lane).collect();
         let names: Vec<&str> = topics.iter().map(|topic| &***topic).collect();
         let found = store.scan_heads(&lanes, &names).await?;
@@ -159,7 +159,7 @@ impl Heads {
     }
 }
 
-async fn scan_floors(store: &Store, probes: &[(Arc<Watch>, Probe)]) -> sqlx::Result<()> {
+async fn scan_floors(store: &Store, probes: &[(Arc<Watch>, Probe)]) -> store::Result<()> {
     let lanes = probes.iter().map(|(watch, probe)| (&watch.lane, probe.floor.unwrap_or_default()));
     let found = store.scan_from(&lanes.collect::<Vec<_>>()).await?;
     for ((watch, probe), first) in probes.iter().zip(found.firsts) {

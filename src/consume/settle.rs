@@ -11,8 +11,9 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Verdict;
 use crate::limits::fitting;
-use crate::pulse::{Pulse, Throttle};
-use crate::store::{Change, Fence, Settled, Store, is_outage};
+use crate::runner::Runner;
+use crate::store::{self, Change, Fence, Settled, Store};
+use crate::throttle::Throttle;
 
 const LINGER: Duration = Duration::from_millis(10);
 const FULL_BATCH: usize = 1000;
@@ -29,7 +30,7 @@ pub(super) struct Settler {
     backlog: Mutex<Backlog>,
     submitted: Notify,
     skipped: Notify,
-    pulse: Arc<Pulse>,
+    runner: Arc<Runner>,
     lost_log: Throttle,
 }
 
@@ -45,9 +46,15 @@ struct Backlog {
 }
 
 impl Settler {
-    pub(super) fn new(pulse: Arc<Pulse>) -> Self {
+    pub(super) fn new(runner: Arc<Runner>) -> Self {
         let (submitted, skipped) = (Notify::new(), Notify::new());
-        Self { backlog: Mutex::default(), submitted, skipped, pulse, lost_log: Throttle::default() }
+        Self {
+            backlog: Mutex::default(),
+            submitted,
+            skipped,
+            runner,
+            lost_log: Throttle::default(),
+        }
     }
 
     pub(super) fn submit(&self, verdict: Verdict) {
@@ -154,8 +161,8 @@ impl Settler {
     async fn attempt(&self, store: &Store, batch: Vec<Verdict>) -> (Vec<Verdict>, bool) {
         let settled = loop {
             let result = write(store, &batch).await;
-            let outage = result.as_ref().is_err_and(is_outage);
-            match self.pulse.check(result).await {
+            let outage = result.as_ref().is_err_and(store::Error::is_outage);
+            match self.runner.attempt(async { result }).await {
                 Some(settled) => break settled,
                 None if outage => {}
                 None => return (batch, true),
@@ -183,7 +190,7 @@ fn take_batch(verdicts: &mut VecDeque<Verdict>) -> Vec<Verdict> {
     verdicts.drain(..count).collect()
 }
 
-pub(super) async fn write(store: &Store, batch: &[Verdict]) -> sqlx::Result<Settled> {
+pub(super) async fn write(store: &Store, batch: &[Verdict]) -> store::Result<Settled> {
     let fences: Vec<Fence> = batch.iter().map(|verdict| verdict.hold.fence).collect();
     let settled = store.settle(&fences, |index| batch[index].current(store.outages())).await?;
     for (verdict, change) in batch.iter().zip(&settled.written) {

@@ -15,8 +15,8 @@ use super::meter::Meter;
 use super::plan::Plan;
 use super::waiting::Waiting;
 use super::{Instance, claim, dead_letter};
-use crate::pulse::Throttle;
 use crate::store::{GroupId, Kind, Lane, Spares};
+use crate::throttle::Throttle;
 use crate::watch::{ByPriority, Watch};
 
 /// After the grace period, how long an ending waits for the database.

@@ -91,7 +91,7 @@ impl ScheduleBuilder {
         check_name("schedule name", &self.name)?;
         check_name("topic name", &self.topic)?;
         let payload = self.payload.map_err(|error| {
-            Error::InvalidInput(format!("the payload cannot be written as JSON: {error}"))
+            Error::invalid(format!("the payload cannot be written as JSON: {error}"))
         })?;
         check_bytes("payload of a schedule", payload.len(), 0..=PAYLOAD_BYTES)?;
         let catch_up = match self.catch_up {
@@ -102,7 +102,7 @@ impl ScheduleBuilder {
         check_count("the catch-up", catch_up as usize, 0..=MOST_CATCH_UP)?;
         let rule = Rule::parse(&text, &zone)?;
         if rule.next_after(Micros::from_system(SystemTime::now()).unwrap_or_default()).is_none() {
-            return Err(Error::InvalidInput(format!("the schedule {text:?} never ticks")));
+            return Err(Error::invalid(format!("the schedule {text:?} never ticks")));
         }
         let schedule =
             Schedule { name: self.name, topic: self.topic, payload, rule: text, zone, catch_up };

@@ -34,7 +34,7 @@ impl Rule {
         check_bytes("cron expression", text.len(), 1..=255)?;
         check_bytes("time zone", zone.len(), 1..=64)?;
         let refuse = |error: &dyn std::fmt::Display| {
-            Error::InvalidInput(format!(
+            Error::invalid(format!(
                 "{text:?} is not a schedule: {}",
                 error.to_string().escape_debug()
             ))
@@ -45,7 +45,7 @@ impl Rule {
             return Ok(Self::Every(interval));
         }
         let zone = TimeZone::get(zone).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
-            Error::InvalidInput(format!(
+            Error::invalid(format!(
                 "{zone:?} is not a time zone such as \"Europe/Berlin\" or \"UTC\""
             ))
         })?;

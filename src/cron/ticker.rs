@@ -13,8 +13,8 @@ use tokio_util::task::TaskTracker;
 use super::rule::Rule;
 use crate::consume::Instance;
 use crate::message::SCHEDULED_AT;
-use crate::pulse::Throttle;
-use crate::store::{Content, Draft, Due, Firing, Schedule};
+use crate::store::{self, Content, Draft, Due, Firing, Schedule};
+use crate::throttle::Throttle;
 use crate::time::Micros;
 use crate::{Error, Headers};
 
@@ -67,16 +67,16 @@ impl Ticker {
     }
 
     async fn run(self: Arc<Self>) {
-        let pulse = self.instance.pulses.add("cron");
+        let runner = self.instance.monitor.runner("cron", "");
         loop {
-            if let Some(sleep) = pulse.check(self.run_once().await).await {
+            if let Some(sleep) = runner.attempt(self.run_once()).await {
                 let _ = tokio::time::timeout(sleep, self.added.notified()).await;
             }
         }
     }
 
     /// Fires what is due, and returns how long to sleep. One schedule's error stops no other.
-    async fn run_once(&self) -> sqlx::Result<Duration> {
+    async fn run_once(&self) -> store::Result<Duration> {
         let Instance { store, outbox, .. } = &*self.instance;
         let names: Vec<String> = self.names.lock().iter().flatten().cloned().collect();
         let mut sleep = Ok(LONGEST_SLEEP);

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::Error;
 use crate::failure::describe;
-use crate::pulse::Throttle;
+use crate::throttle::Throttle;
 
 const STARTING: &str = "it is starting";
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);

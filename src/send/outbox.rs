@@ -9,7 +9,7 @@ use super::tx::Target;
 use super::{Channel, InTransaction, Outgoing};
 use crate::budget::Budget;
 use crate::store::{BRIEF_CLAIM_ROWS, Draft, Guard, Store};
-use crate::{Config, Error, Topic};
+use crate::{Config, Error, Invalid, Topic};
 
 /// What a send stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,7 +49,7 @@ impl Outbox {
     ) -> futures_util::future::BoxFuture<'a, Result<Vec<Sent>, Error>> {
         let check = |(index, message): (usize, Outgoing<T>)| {
             let draft = message.options.check(self.max_payload_bytes);
-            draft.map_err(|error| Error::InvalidInput(format!("message at index {index}: {error}")))
+            draft.map_err(|error| Error::InvalidInput(Invalid::at_index(index, &error)))
         };
         let drafts: Result<Vec<Draft>, Error> =
             messages.into_iter().enumerate().map(check).collect();

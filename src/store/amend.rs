@@ -2,12 +2,12 @@
 
 use sqlx::MySqlConnection;
 
-use super::fault::within;
+use super::error::within;
 use super::insert::{classify, probe};
 use super::lease::DEADLINE;
 use super::rows::BY_ID;
 use super::sql::{NOW, execute, fetch, get, literal};
-use super::{Due, Store, failures};
+use super::{Due, Result, Store, failures};
 use crate::Error;
 
 /// Not due, and so not yet given to any group.
@@ -91,7 +91,7 @@ impl Store {
         conn: &mut MySqlConnection,
         (id, keyed): Candidate,
         due: Option<Due>,
-    ) -> sqlx::Result<Amended> {
+    ) -> Result<Amended> {
         let (prefix, row) = (self.server.past_snapshot(), format!("id = {id} AND copy = 0"));
         let mark = format!("owner = {}", fastrand::u32(1..));
         let set = match due {
@@ -125,7 +125,7 @@ impl Store {
     /// The rows that may be amendable, and the outcome if none is. Locking a row that is not there
     /// would lock a gap against other senders, so this looks first, on a connection of ours: at what
     /// is committed, and then at what is not, which includes the caller's own sends.
-    async fn peek(&self, topic: &str, which: &Which) -> sqlx::Result<(Vec<Candidate>, Amended)> {
+    async fn peek(&self, topic: &str, which: &Which) -> Result<(Vec<Candidate>, Amended)> {
         let topic = literal(topic);
         let id = match which {
             Which::Id(id) => id.to_string(),

@@ -13,7 +13,7 @@ use sqlx::mysql::MySqlRow;
 
 use super::rows;
 use super::sql::{NOW, execute, fetch, get, list, literal};
-use super::{Fence, GroupId, Kind, Lane, Row, RowId, Store, is_outage};
+use super::{Fence, GroupId, Kind, Lane, Result, Row, RowId, Store};
 
 /// No claim has written the row.
 pub(super) const UNWRITTEN: &str = "(status = 0 AND owner = 0)";
@@ -69,7 +69,7 @@ impl Brief {
             ORDER BY topic, lane, owner, slot")
     }
 
-    fn read(row: &MySqlRow) -> sqlx::Result<Self> {
+    fn read(row: &MySqlRow) -> Result<Self> {
         let (token, owner) = (get(row, 0)?, get(row, 1)?);
         let (topic, lane, slot) =
             (literal(get::<&[u8]>(row, 3)?), get::<u32>(row, 4)?, get::<u32>(row, 5)?);
@@ -91,9 +91,9 @@ impl Brief {
     }
 }
 
-fn read_ids(row: &MySqlRow, index: usize) -> sqlx::Result<impl Iterator<Item = RowId> + use<>> {
-    let runs: Vec<(u32, u64, u16)> = serde_json::from_slice(get(row, index)?)
-        .map_err(|error| sqlx::Error::Decode(error.into()))?;
+fn read_ids(row: &MySqlRow, index: usize) -> Result<impl Iterator<Item = RowId> + use<>> {
+    let runs: Vec<(u32, u64, u16)> =
+        serde_json::from_slice(get(row, index)?).map_err(super::Error::unexpected)?;
     let ids = |(copy, first, count): (u32, u64, u16)| {
         (first..=u64::MAX).take(count.into()).map(move |id| RowId { copy, id })
     };
@@ -105,7 +105,7 @@ pub(super) async fn claimed_among(
     conn: &mut MySqlConnection,
     lane: Option<&Lane>,
     rows: &[RowId],
-) -> sqlx::Result<HashSet<RowId>> {
+) -> Result<HashSet<RowId>> {
     let ids = rows.iter().map(|row| row.id);
     let (Some(least), Some(most)) = (ids.clone().min(), ids.max()) else {
         return Ok(HashSet::new());
@@ -124,7 +124,7 @@ pub(super) async fn claimed_among(
 }
 
 /// The brief claims that any of these fences belong to.
-pub(super) async fn of(conn: &mut MySqlConnection, fences: &[Fence]) -> sqlx::Result<Vec<Brief>> {
+pub(super) async fn of(conn: &mut MySqlConnection, fences: &[Fence]) -> Result<Vec<Brief>> {
     let tokens: HashSet<u64> = fences.iter().map(|fence| fence.token).collect();
     let sql = Brief::select("", &format!("token IN ({})", list(tokens)));
     fetch(conn, sql).await?.iter().map(Brief::read).collect()
@@ -132,12 +132,12 @@ pub(super) async fn of(conn: &mut MySqlConnection, fences: &[Fence]) -> sqlx::Re
 
 impl Store {
     /// Ends the brief claims of any instance that have lasted.
-    pub(crate) async fn end_lasting_claims(&self) -> sqlx::Result<()> {
+    pub(crate) async fn end_lasting_claims(&self) -> Result<()> {
         self.end_brief_claims(LASTING).await.map(drop)
     }
 
     /// Puts the fence into its row, where a handler's transaction can check it.
-    pub(super) async fn write_out(&self, fence: Fence) -> sqlx::Result<()> {
+    pub(super) async fn write_out(&self, fence: Fence) -> Result<()> {
         while self.end_brief_claims(&format!("token = {}", fence.token)).await?.contains(&fence.row)
         {
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -146,14 +146,14 @@ impl Store {
     }
 
     /// Returns the rows that stay unwritten, because someone else has them locked.
-    async fn end_brief_claims(&self, condition: &str) -> sqlx::Result<HashSet<RowId>> {
+    async fn end_brief_claims(&self, condition: &str) -> Result<HashSet<RowId>> {
         let (mut left, mut failure) = (HashSet::new(), None);
         let sql = Brief::select(", ids", condition);
         for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
             let (brief, ids) = (Brief::read(&row)?, read_ids(&row, 6)?.collect());
             match self.work.run(|conn| Box::pin(write_out(conn, &brief, ids))).await {
                 Ok(locked) => left.extend(locked),
-                Err(error) if is_outage(&error) => return Err(error),
+                Err(error) if error.is_outage() => return Err(error),
                 // A locked range of one lane must not keep the other claims.
                 Err(error) => failure = Some(error),
             }
@@ -167,7 +167,7 @@ async fn write_out(
     conn: &mut MySqlConnection,
     brief: &Brief,
     ids: Vec<RowId>,
-) -> sqlx::Result<Vec<RowId>> {
+) -> Result<Vec<RowId>> {
     let key = &brief.key;
     execute(conn, "BEGIN").await?;
     let mut unwritten =

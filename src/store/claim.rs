@@ -14,7 +14,8 @@ use super::rows::{self, BY_ID, Purpose, matching};
 use super::sql::{NOW, NOW_MICROS, execute, fetch, get, join, literal, text};
 use super::take::take;
 use super::{
-    Content, Counts, GroupId, Kind, Lane, Limits, Progress, Row, RowId, Store, Terms, Window,
+    Content, Counts, GroupId, Kind, Lane, Limits, Progress, Result, Row, RowId, Store, Terms,
+    Window,
 };
 use crate::time::Micros;
 
@@ -85,12 +86,7 @@ fn may_claim(group: impl Display, topic: impl Display, kind: Kind) -> String {
 
 impl Store {
     /// Claims the due rows of a lane, oldest first.
-    pub(crate) async fn claim(
-        &self,
-        lane: &Lane,
-        window: Window,
-        by: Claimant,
-    ) -> sqlx::Result<Claimed> {
+    pub(crate) async fn claim(&self, lane: &Lane, window: Window, by: Claimant) -> Result<Claimed> {
         self.work.run(|conn| Box::pin(claim(conn, lane, window, by))).await
     }
 
@@ -101,7 +97,7 @@ impl Store {
         topic: &str,
         offers: Vec<Offer>,
         by: Claimant,
-    ) -> sqlx::Result<(Vec<Row>, Micros)> {
+    ) -> Result<(Vec<Row>, Micros)> {
         let won = match &offers[..] {
             [offer] => self.work.run(|conn| Box::pin(claim_one(conn, topic, offer, by))).await?,
             _ => self.work.run(|conn| Box::pin(claim_many(conn, topic, &offers, by))).await?,
@@ -138,7 +134,7 @@ async fn claim_one(
     topic: &str,
     offer: &Offer,
     by: Claimant,
-) -> sqlx::Result<Won> {
+) -> Result<Won> {
     let sql = format!(
         "UPDATE {BY_ID} SET owner = ?, token = ?, stage = ?, group_id = ?, status = 1, updated_at = {NOW}
         WHERE id = ? AND copy = 0 AND token = ? AND status = 0 AND lane = {new} AND execute_at <= {NOW}
@@ -163,7 +159,7 @@ async fn claim_many(
     topic: &str,
     offers: &[Offer],
     by: Claimant,
-) -> sqlx::Result<Won> {
+) -> Result<Won> {
     let sends = offers.chunk_by(|a, b| a.nonce == b.nonce).filter_map(|send| {
         Some(format!("({} AND token = {})", matching(send.iter().map(Offer::row))?, send[0].nonce))
     });
@@ -192,7 +188,7 @@ async fn claim(
     lane: &Lane,
     mut window: Window,
     by: Claimant,
-) -> sqlx::Result<Claimed> {
+) -> Result<Claimed> {
     let mut permits = None;
     if by.limits.any() && lane.kind != Kind::Callback {
         match begin_with_permits(conn, lane, by.group, by.limits, (by.idle, window.rows)).await? {
@@ -235,7 +231,7 @@ async fn claim(
     Ok(if won == 0 { Claimed::Refused } else { Claimed::Won(taken, progress) })
 }
 
-async fn read_reasons(conn: &mut MySqlConnection, dead: &mut [Row]) -> sqlx::Result<()> {
+async fn read_reasons(conn: &mut MySqlConnection, dead: &mut [Row]) -> Result<()> {
     let mut reasons = HashMap::new();
     let ids: Vec<RowId> = dead.iter().map(|row| row.id).collect();
     for row in rows::read(conn, LAST_ERROR, ids, "").await? {

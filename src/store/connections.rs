@@ -12,14 +12,15 @@ use sqlx::{ConnectOptions, Connection, MySqlConnection, MySqlPool};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
-use super::fault::{self, within};
+use super::Result;
+use super::error::{Error, within};
 use super::server::Server;
 use super::sql::execute;
 
 const ATTEMPTS: u32 = 4;
 
 /// One transaction or statement, run on a connection that it borrows.
-pub(super) type Work<'c, T> = BoxFuture<'c, sqlx::Result<T>>;
+pub(super) type Work<'c, T> = BoxFuture<'c, Result<T>>;
 
 /// A connection, marked with a lifetime so that [`Work`] may borrow from its caller too.
 pub(super) struct Conn<'a>(MySqlConnection, [&'a (); 0]);
@@ -53,13 +54,15 @@ struct Shared {
     /// Half the session's `wait_timeout`, so that the server never hangs up first.
     max_idle: Duration,
     outages: AtomicU64,
+    /// Goes up when the open connections can no longer be trusted.
+    generation: AtomicU64,
 }
 
 #[derive(Debug)]
 struct Idle {
     conn: MySqlConnection,
     since: Instant,
-    outages: u64,
+    generation: u64,
 }
 
 impl Connections {
@@ -76,6 +79,7 @@ impl Connections {
             session: server.session_sql(seconds),
             max_idle: Duration::from_secs(seconds) / 2,
             outages: AtomicU64::new(0),
+            generation: AtomicU64::new(0),
         };
         let deadline = (stuck_timeout / 2).clamp(Duration::from_secs(5), Duration::from_secs(60));
         Self::sharing(Arc::new(shared), count, deadline)
@@ -99,6 +103,15 @@ impl Connections {
     /// Counts an outage, after which no connection that is open now is used again.
     pub(super) fn start_over(&self) {
         self.shared.outages.fetch_add(1, SeqCst);
+        self.shared.generation.fetch_add(1, SeqCst);
+    }
+
+    /// Takes note of an error that any connection to this database has met.
+    pub(super) fn observe(&self, error: &Error) {
+        self.shared.outages.fetch_add(error.is_outage().into(), SeqCst);
+        // The others may lead to the same former primary, or over the same dead route.
+        let distrust = error.is_read_only() || error.is_disconnect();
+        self.shared.generation.fetch_add(distrust.into(), SeqCst);
     }
 
     /// Runs `work` once. After an error or a dropped future the connection is closed, which rolls
@@ -106,30 +119,45 @@ impl Connections {
     pub(super) async fn run<'a, T>(
         &self,
         work: impl for<'c> FnOnce(&'c mut Conn<'a>) -> Work<'c, T>,
-    ) -> sqlx::Result<T> {
+    ) -> Result<T> {
         let _permit = self.permits.acquire().await;
-        let outages = self.outages();
-        let result = within(self.deadline, async {
-            let mut conn = Conn(self.connection(outages).await?, []);
+        let generation = self.shared.generation.load(SeqCst);
+        let work = within(self.deadline, async {
+            let mut conn = Conn(self.connection(generation).await?, []);
             let value = work(&mut conn).await?;
-            self.idle.lock().push(Idle { conn: conn.0, since: Instant::now(), outages });
-            Ok(value)
-        })
-        .await;
-        if result.as_ref().is_err_and(fault::is_outage) {
-            self.start_over();
+            self.idle.lock().push(Idle { conn: conn.0, since: Instant::now(), generation });
+            Ok::<T, Error>(value)
+        });
+        // One slow statement is no outage. It is one if the server does not answer a ping either.
+        let mut answers = false;
+        let ping = async {
+            sleep(self.deadline / 2).await;
+            answers = Box::pin(self.ping()).await.is_ok();
+            std::future::pending().await
+        };
+        let result = tokio::select! { biased; result = work => result, never = ping => never };
+        match &result {
+            Err(Error::TimedOut(_)) if !answers => self.start_over(),
+            Err(error) => self.observe(error),
+            Ok(_) => {}
         }
         result
+    }
+
+    async fn ping(&self) -> Result<()> {
+        let mut conn = connect(&self.shared.pool).await?;
+        execute(&mut conn, "DO 0").await?;
+        Ok(conn.close().await?)
     }
 
     /// For calls that a user awaits: repeats `work` after a conflict or a broken connection.
     pub(super) async fn insist<'a, T>(
         &self,
         work: impl for<'c> Fn(&'c mut Conn<'a>) -> Work<'c, T>,
-    ) -> sqlx::Result<T> {
+    ) -> Result<T> {
         for attempt in 1..ATTEMPTS {
             match self.run(&work).await {
-                Err(error) if fault::is_conflict(&error) || fault::is_outage(&error) => {
+                Err(error) if error.is_conflict() || error.is_outage() || error.is_disconnect() => {
                     sleep(Duration::from_millis(20) * attempt).await;
                 }
                 result => return result,
@@ -138,10 +166,9 @@ impl Connections {
         self.run(work).await
     }
 
-    async fn connection(&self, outages: u64) -> sqlx::Result<MySqlConnection> {
-        // After an outage the others may still lead to a former primary.
+    async fn connection(&self, generation: u64) -> Result<MySqlConnection> {
         let usable = |idle: &Idle| {
-            idle.outages == outages && idle.since.elapsed() < self.shared.max_idle * 3 / 2
+            idle.generation == generation && idle.since.elapsed() < self.shared.max_idle * 3 / 2
         };
         let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(usable);
         if let Some(idle) = idle {
@@ -159,7 +186,7 @@ impl Connections {
 }
 
 /// Reads the pool's options anew, because applications rotate passwords through them.
-pub(super) async fn connect(pool: &MySqlPool) -> sqlx::Result<MySqlConnection> {
+pub(super) async fn connect(pool: &MySqlPool) -> Result<MySqlConnection> {
     let options = (*pool.connect_options()).clone();
     options
         .charset("utf8mb4")
@@ -170,6 +197,7 @@ pub(super) async fn connect(pool: &MySqlPool) -> sqlx::Result<MySqlConnection> {
         .disable_statement_logging()
         .connect()
         .await
+        .map_err(Error::Connect)
 }
 
 async fn close_stale(idle: Weak<Mutex<Vec<Idle>>>, max_idle: Duration) {

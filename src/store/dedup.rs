@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use sqlx::{MySql, MySqlConnection, QueryBuilder};
 
+use super::Result;
 use super::insert::Stored;
 use super::server::Server;
 use super::sql::{Hex, execute, fetch, get, id_table, list, literal};
@@ -18,7 +19,7 @@ pub(super) async fn take(
     topic: &str,
     keys: &[(&[u8], usize)],
     stored: &mut [Stored],
-) -> sqlx::Result<()> {
+) -> Result<()> {
     let prefix = server.past_snapshot();
     // IGNORE takes a shared lock on a duplicate, so mere duplicates do not wait for each other.
     let mut insert = QueryBuilder::<MySql>::new(format!(
@@ -70,7 +71,7 @@ pub(super) async fn lock(
     conn: &mut MySqlConnection,
     topic: &str,
     keys: Vec<&[u8]>,
-) -> sqlx::Result<(Keys, HashSet<u64>)> {
+) -> Result<(Keys, HashSet<u64>)> {
     if keys.is_empty() {
         return Ok(Default::default());
     }
@@ -85,15 +86,11 @@ pub(super) async fn lock(
     Ok((locked, busy))
 }
 
-async fn read(conn: &mut MySqlConnection, sql: String) -> sqlx::Result<Keys> {
+async fn read(conn: &mut MySqlConnection, sql: String) -> Result<Keys> {
     fetch(conn, sql).await?.iter().map(|row| Ok((get(row, 0)?, get(row, 1)?))).collect()
 }
 
-pub(super) async fn delete(
-    conn: &mut MySqlConnection,
-    topic: &str,
-    keys: Keys,
-) -> sqlx::Result<()> {
+pub(super) async fn delete(conn: &mut MySqlConnection, topic: &str, keys: Keys) -> Result<()> {
     if keys.is_empty() {
         return Ok(());
     }

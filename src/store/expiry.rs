@@ -2,6 +2,7 @@
 
 use sqlx::MySqlConnection;
 
+use super::Result;
 use super::failures;
 use super::rows::{self, Listed};
 use crate::time::Micros;
@@ -13,7 +14,7 @@ pub(super) async fn close_expired(
     conn: &mut MySqlConnection,
     listed: &mut Vec<Listed>,
     now: Micros,
-) -> sqlx::Result<()> {
+) -> Result<()> {
     let is_expired = |listed: &mut Listed| listed.row.terms.expires_at.is_some_and(|at| at <= now);
     let expired: Vec<_> = listed.extract_if(.., is_expired).map(|listed| listed.row.id).collect();
     if expired.is_empty() {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use sqlx::MySqlConnection;
 
 use super::sql::{NOW_MICROS, execute, fetch, fetch_and_last, get, literal};
-use super::{GroupId, Kind, Lane, Position, Store};
+use super::{GroupId, Kind, Lane, Position, Result, Store};
 use crate::time::Micros;
 
 /// At a high rate, permits are gathered for this long and taken in one claim.
@@ -89,7 +89,7 @@ pub(super) async fn begin_with_permits(
     group: GroupId,
     limits: Limits,
     (idle, wanted): (usize, usize),
-) -> sqlx::Result<Result<Permits, Duration>> {
+) -> Result<Result<Permits, Duration>> {
     let sql = format!(
         "BEGIN; SELECT full_at, running FROM mq_limit WHERE group_id = {} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}",
         group.0
@@ -140,7 +140,7 @@ async fn count_running(
     lane: &Lane,
     group: GroupId,
     most: u64,
-) -> sqlx::Result<u64> {
+) -> Result<u64> {
     let entries = Lane::new(&lane.topic, group, Kind::Running).entries(Position::HEAD);
     let sql = format!(
         "SELECT CAST((SELECT COUNT(*) FROM (SELECT 1 {entries} AND status = 1 LIMIT {most}) running)
@@ -186,7 +186,7 @@ fn publish_sql(group: GroupId, limits: Limits) -> String {
 pub(super) async fn stored(
     conn: &mut MySqlConnection,
     condition: &str,
-) -> sqlx::Result<HashMap<GroupId, Limits>> {
+) -> Result<HashMap<GroupId, Limits>> {
     let read = |row| {
         let rate =
             get::<Option<u32>>(row, 1)?.zip(get::<Option<u64>>(row, 2)?.map(Duration::from_micros));
@@ -199,7 +199,7 @@ pub(super) async fn stored(
 
 impl Store {
     /// Records a subscription's limits, for the admin API to show.
-    pub(crate) async fn publish_limits(&self, group: GroupId, limits: Limits) -> sqlx::Result<()> {
+    pub(crate) async fn publish_limits(&self, group: GroupId, limits: Limits) -> Result<()> {
         self.work
             .insist(|conn| {
                 Box::pin(async move {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use sqlx::MySqlConnection;
 
-use super::Store;
 use super::sql::{execute, fetch, get, list, literal, text};
+use super::{Result, Store};
 use crate::config::DEFAULT_RETENTION;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,16 +31,16 @@ pub(super) const PAUSED: &str =
 
 impl Store {
     /// The topic's groups, oldest first.
-    pub(crate) async fn groups(&self, topic: &str) -> sqlx::Result<Vec<Group>> {
+    pub(crate) async fn groups(&self, topic: &str) -> Result<Vec<Group>> {
         self.work.run(|conn| Box::pin(named(conn, topic))).await
     }
 
     /// Those of the groups that have been removed.
-    pub(crate) async fn removed_groups(&self, groups: &[GroupId]) -> sqlx::Result<Vec<GroupId>> {
+    pub(crate) async fn removed_groups(&self, groups: &[GroupId]) -> Result<Vec<GroupId>> {
         let ids = list(groups.iter().map(|group| group.0).chain([0]));
         let sql = format!("SELECT id FROM mq_group WHERE id IN ({ids}) AND removed = 0");
         let rows = self.work.run(|conn| Box::pin(fetch(conn, sql))).await?;
-        let live = rows.iter().map(|row| get(row, 0)).collect::<sqlx::Result<HashSet<u32>>>()?;
+        let live = rows.iter().map(|row| get(row, 0)).collect::<Result<HashSet<u32>>>()?;
         Ok(groups.iter().copied().filter(|group| !live.contains(&group.0)).collect())
     }
 
@@ -50,7 +50,7 @@ impl Store {
         topic: &str,
         names: &[String],
         retention: Option<Duration>,
-    ) -> sqlx::Result<Vec<Group>> {
+    ) -> Result<Vec<Group>> {
         self.work.insist(|conn| Box::pin(declare(conn, topic, names, retention))).await
     }
 }
@@ -60,7 +60,7 @@ async fn declare(
     topic: &str,
     names: &[String],
     retention: Option<Duration>,
-) -> sqlx::Result<Vec<Group>> {
+) -> Result<Vec<Group>> {
     let topic_sql = literal(topic);
     let retention_ms = retention.unwrap_or(DEFAULT_RETENTION).as_millis();
     let known = named(conn, topic).await?;
@@ -92,7 +92,7 @@ async fn declare(
     named(conn, topic).await
 }
 
-pub(super) async fn named(conn: &mut MySqlConnection, topic: &str) -> sqlx::Result<Vec<Group>> {
+pub(super) async fn named(conn: &mut MySqlConnection, topic: &str) -> Result<Vec<Group>> {
     let topic = literal(topic);
     let sql = format!(
         "SELECT id, name, {PAUSED} FROM mq_group g WHERE topic = {topic} AND removed = 0 ORDER BY id"
@@ -110,9 +110,6 @@ pub(super) async fn named(conn: &mut MySqlConnection, topic: &str) -> sqlx::Resu
 }
 
 /// The topic's groups as committed now, oldest first.
-pub(super) async fn of_topic(
-    conn: &mut MySqlConnection,
-    topic: &str,
-) -> sqlx::Result<Vec<GroupId>> {
+pub(super) async fn of_topic(conn: &mut MySqlConnection, topic: &str) -> Result<Vec<GroupId>> {
     Ok(named(conn, topic).await?.into_iter().map(|group| group.id).collect())
 }

@@ -12,7 +12,7 @@ use super::order::{self, KEYS_PER_STATEMENT, Key, begin_and_lock};
 use super::rows::{self, matching};
 use super::sql::{execute, fetch, get, literal, micros, text};
 use super::take::take_finished;
-use super::{Kind, Lane, Progress, Routed, RowId, Store, Window};
+use super::{Kind, Lane, Progress, Result, Routed, RowId, Store, Window};
 use crate::Priority;
 use crate::time::Micros;
 
@@ -36,22 +36,18 @@ pub(super) enum Successor {
 }
 
 impl Store {
-    pub(crate) async fn hand_over(&self, lane: &Lane, window: Window) -> sqlx::Result<Routed> {
+    pub(crate) async fn hand_over(&self, lane: &Lane, window: Window) -> Result<Routed> {
         self.work.run(|conn| Box::pin(hand_over(conn, lane, window))).await
     }
 
     /// Checks one batch of keys after `from`, and passes on those whose holder was deleted by hand.
     /// Returns where to go on, or `None` at the end.
-    pub(crate) async fn sweep_keys(&self, from: Option<&Key>) -> sqlx::Result<Option<Key>> {
+    pub(crate) async fn sweep_keys(&self, from: Option<&Key>) -> Result<Option<Key>> {
         self.work.run(|conn| Box::pin(sweep(conn, from))).await
     }
 }
 
-async fn hand_over(
-    conn: &mut MySqlConnection,
-    lane: &Lane,
-    window: Window,
-) -> sqlx::Result<Routed> {
+async fn hand_over(conn: &mut MySqlConnection, lane: &Lane, window: Window) -> Result<Routed> {
     let mut routed = begin_and_lock(conn, &lane.topic).await?;
     if routed.busy {
         return Ok(routed);
@@ -77,7 +73,7 @@ async fn hand_over(
 pub(super) async fn promote_after(
     conn: &mut MySqlConnection,
     holders: Vec<RowId>,
-) -> sqlx::Result<Vec<Passing>> {
+) -> Result<Vec<Passing>> {
     let Some(holders) = matching(holders) else {
         return Ok(Vec::new());
     };
@@ -86,7 +82,7 @@ pub(super) async fn promote_after(
 }
 
 /// `holders` is a table `h` with the columns of `mq_message` that name a row and a key.
-async fn promote(conn: &mut MySqlConnection, holders: &str) -> sqlx::Result<Vec<Passing>> {
+async fn promote(conn: &mut MySqlConnection, holders: &str) -> Result<Vec<Passing>> {
     let sql = format!(
         "SELECT h.id, h.copy, h.group_id, h.ordering_key, (
             SELECT CONCAT('[', m.id, ',', m.copy, ',', {due} + {ONE_ROW}, ']')
@@ -101,7 +97,7 @@ async fn promote(conn: &mut MySqlConnection, holders: &str) -> sqlx::Result<Vec<
     let (mut passings, mut nexts) = (Vec::new(), Vec::new());
     for row in fetch(conn, sql).await? {
         let next = get::<Option<&[u8]>>(&row, 4)?.map(serde_json::from_slice).transpose();
-        let next = match next.map_err(|error| sqlx::Error::Decode(error.into()))? {
+        let next = match next.map_err(super::Error::unexpected)? {
             Some((id, copy, due)) => {
                 nexts.push(RowId { copy, id });
                 Successor::Promoted(RowId { copy, id }, Micros(due))
@@ -127,13 +123,13 @@ async fn promote(conn: &mut MySqlConnection, holders: &str) -> sqlx::Result<Vec<
 }
 
 /// Needs the topic's lock.
-async fn free_unwanted(conn: &mut MySqlConnection, passings: &[Passing]) -> sqlx::Result<()> {
+async fn free_unwanted(conn: &mut MySqlConnection, passings: &[Passing]) -> Result<()> {
     let unwanted = passings.iter().filter(|passing| passing.next == Successor::Nobody);
     let keys: Vec<&Key> = unwanted.map(|passing| &passing.key).collect();
     order::free(conn, &keys).await
 }
 
-async fn sweep(conn: &mut MySqlConnection, from: Option<&Key>) -> sqlx::Result<Option<Key>> {
+async fn sweep(conn: &mut MySqlConnection, from: Option<&Key>) -> Result<Option<Key>> {
     let after = from.map_or("TRUE".to_owned(), |Key { group, bytes }| {
         let (group, key) = (group.0, literal(bytes));
         format!("group_id > {group} OR (group_id = {group} AND ordering_key > {key})")

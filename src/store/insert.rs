@@ -6,10 +6,10 @@ use std::mem::ManuallyDrop;
 
 use sqlx::{Connection, MySql, MySqlConnection, QueryBuilder};
 
-use super::fault::{self, within};
+use super::error::{NO_SAVEPOINT, within};
 use super::lease::DEADLINE;
 use super::sql::{execute, fetch_and_last};
-use super::{Draft, Due, Store, dedup, payloads};
+use super::{Draft, Due, Result, Store, dedup, payloads};
 use crate::limits::split;
 use crate::{Error, Priority};
 
@@ -98,20 +98,20 @@ pub(super) async fn probe(conn: &mut MySqlConnection, rows: usize) -> Result<u64
             }
         }
     });
-    result.await.map_err(|error| match fault::number(&error) {
-        Some(fault::NO_SAVEPOINT) if conn.is_in_transaction() => Error::TransactionLost(None),
-        Some(fault::NO_SAVEPOINT) => Error::NotInTransaction,
+    result.await.map_err(|error| match error.number() {
+        Some(NO_SAVEPOINT) if conn.is_in_transaction() => Error::TransactionLost(None),
+        Some(NO_SAVEPOINT) => Error::NotInTransaction,
         _ => classify(error),
     })
 }
 
-pub(super) fn classify(error: sqlx::Error) -> Error {
+pub(super) fn classify(error: super::Error) -> Error {
     // A lock timeout undoes only its statement, unless the server is set to do more.
-    let timeout = fault::number(&error) == Some(1205);
-    if (fault::is_conflict(&error) && !timeout) || fault::is_disconnect(&error) {
-        Error::TransactionLost(Some(error))
+    let timeout = error.number() == Some(1205);
+    if (error.is_conflict() && !timeout) || error.is_disconnect() {
+        Error::TransactionLost(Some(error.into()))
     } else {
-        Error::Database(error)
+        error.into()
     }
 }
 
@@ -129,7 +129,7 @@ impl Insert<'_> {
         payloads::apart(&draft.content).filter(|_| self.spills)
     }
 
-    async fn all(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> sqlx::Result<Vec<Stored>> {
+    async fn all(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> Result<Vec<Stored>> {
         let max_bytes = self.store.server.batch_bytes();
         let mut stored = Vec::with_capacity(drafts.len());
         for part in split(drafts, |draft| draft.content.bytes(), max_bytes, shape) {
@@ -166,7 +166,7 @@ impl Insert<'_> {
     }
 
     /// Returns the first id.
-    async fn messages(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> sqlx::Result<u64> {
+    async fn messages(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> Result<u64> {
         // Only the columns that some message of the statement uses, since each costs the server time.
         let labelled = drafts.iter().any(|draft| draft.content.is_labelled());
         let timed = drafts.iter().any(|draft| {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::sql::{NOW, execute, fetch, get, list, literal, micros};
 use super::writers::{THIS_SERVER, elsewhere};
-use super::{Counts, Fence, GroupId, Kind, Rivals, Store};
+use super::{Counts, Fence, GroupId, Kind, Result, Rivals, Store};
 use crate::time::Micros;
 
 /// A claimed row that may have nobody working on it.
@@ -31,7 +31,7 @@ pub(crate) struct Tally {
 
 impl Store {
     /// Adds to this minute's statistics.
-    pub(crate) async fn add_tallies(&self, tallies: &[(GroupId, Tally)]) -> sqlx::Result<()> {
+    pub(crate) async fn add_tallies(&self, tallies: &[(GroupId, Tally)]) -> Result<()> {
         let mut tallies = tallies.to_vec();
         // In one order, so that two instances cannot deadlock.
         tallies.sort_unstable_by_key(|(group, _)| *group);
@@ -55,7 +55,7 @@ impl Store {
         groups: &[GroupId],
         lasts: Duration,
         rivals: &mut Rivals,
-    ) -> sqlx::Result<()> {
+    ) -> Result<()> {
         let host: String = gethostname::gethostname().to_string_lossy().chars().take(255).collect();
         let expiry = format!("{NOW} + INTERVAL {} MICROSECOND", Micros::span(lasts));
         let sql = format!(
@@ -72,10 +72,10 @@ impl Store {
         let Some(complaint) = rivals.complaint() else { return Ok(()) };
         // We may be the ones who were left on a former writer.
         self.heartbeat.start_over();
-        Err(sqlx::Error::Configuration(complaint.into()))
+        Err(super::Error::SecondWriter(complaint))
     }
 
-    pub(crate) async fn retire(&self, instance: u64) -> sqlx::Result<()> {
+    pub(crate) async fn retire(&self, instance: u64) -> Result<()> {
         let sql = format!("DELETE FROM mq_instance WHERE id = {instance}");
         self.heartbeat.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
     }
@@ -89,7 +89,7 @@ impl Store {
         held: &[u64],
         others: bool,
         limit: usize,
-    ) -> sqlx::Result<Vec<Stray>> {
+    ) -> Result<Vec<Stray>> {
         let sql = format!(
             "SELECT m.id, m.copy, m.token, m.group_id, m.owner, {due}, m.size, m.status = 3, m.holds_key,
                 {counts}
@@ -122,7 +122,7 @@ impl Store {
     }
 
     /// Drops old statistics, and old heartbeats, for which a missing row means the same.
-    pub(crate) async fn forget_old(&self) -> sqlx::Result<()> {
+    pub(crate) async fn forget_old(&self) -> Result<()> {
         let sql = format!(
             "DELETE FROM mq_instance WHERE expires_at < {NOW} - INTERVAL 1 HOUR LIMIT 1000;
             DELETE FROM mq_minute WHERE minute < {NOW} - INTERVAL 25 HOUR LIMIT 10000"

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use sqlx::mysql::MySqlRow;
 
-use super::GroupId;
 use super::sql::{get, literal};
+use super::{GroupId, Result};
 use crate::Priority;
 use crate::time::Micros;
 
@@ -124,7 +124,7 @@ impl Position {
     }
 
     /// From the columns at these two places.
-    pub(super) fn read(row: &MySqlRow, at: usize, id: usize) -> sqlx::Result<Self> {
+    pub(super) fn read(row: &MySqlRow, at: usize, id: usize) -> Result<Self> {
         Ok(Self { at: Micros(get(row, at)?), id: get(row, id)? })
     }
 

@@ -12,12 +12,12 @@ use sqlx::{MySql, MySqlPool, SqlSafeStr, Transaction};
 use sqlx_core::transaction::TransactionManager;
 
 use super::connections::connect;
-use super::fault::{self, within};
+use super::error::{NO_SAVEPOINT, within};
 use super::insert::PROBE;
 use super::rows::BY_ID;
 use super::settle::MARK_DONE;
 use super::sql::{execute, fetch_and_last};
-use super::{Fence, Spares, Store};
+use super::{Fence, Result, Spares, Store};
 use crate::Error;
 use crate::finish::to_the_end;
 
@@ -61,7 +61,7 @@ pub(crate) struct Lease {
 
 impl Store {
     /// Begins a transaction, passing over connections that still lead to a former primary.
-    pub(crate) async fn begin(&self, settles: Option<Settles>) -> sqlx::Result<Lease> {
+    pub(crate) async fn begin(&self, settles: Option<Settles>) -> Result<Lease> {
         if let Some(Settles { fence, brief: true, .. }) = settles {
             self.write_out(fence).await?;
         }
@@ -75,7 +75,7 @@ impl Store {
             let doubted = *self.doubt_until.lock() > Instant::now();
             let begin = begin(conn, self.pool.clone(), settles.clone(), doubted);
             match within(DEADLINE, to_the_end(begin)).await {
-                Err(error) if fault::is_read_only(&error) && attempts > 0 => {
+                Err(error) if error.is_read_only() && attempts > 0 => {
                     *self.doubt_until.lock() = Instant::now() + DOUBT;
                     attempts -= 1;
                 }
@@ -99,16 +99,16 @@ impl Store {
             match sql {
                 Some(sql) => execute(&mut lease, sql).await.map(drop),
                 // sqlx knows of this one, so no idle ROLLBACK follows it.
-                None => Manager::commit(&mut lease).await,
+                None => Ok(Manager::commit(&mut lease).await?),
             }
         };
-        within(DEADLINE, commit).await.map_err(|error| match fault::number(&error) {
+        within(DEADLINE, commit).await.map_err(|error| match error.number() {
             Some(WRONG_VALUE) => Error::ClaimLost,
-            Some(fault::NO_SAVEPOINT) => Error::TransactionLost(None),
-            _ if fault::is_conflict(&error) || fault::is_read_only(&error) => {
-                Error::TransactionLost(Some(error))
+            Some(NO_SAVEPOINT) => Error::TransactionLost(None),
+            _ if error.is_conflict() || error.is_read_only() => {
+                Error::TransactionLost(Some(error.into()))
             }
-            _ => Error::CommitUnknown(error),
+            _ => Error::CommitUnknown(error.into()),
         })?;
         match spares {
             Some(spares) => spares.put(lease),
@@ -137,7 +137,7 @@ async fn begin(
     pool: MySqlPool,
     settles: Option<Settles>,
     doubted: bool,
-) -> sqlx::Result<Lease> {
+) -> Result<Lease> {
     // Tested apart, because sqlx puts a connection whose `begin` failed back in the pool.
     if doubted && let Err(error) = execute(&mut conn, format!("{BEGIN}; ROLLBACK")).await {
         conn.close_on_drop();
@@ -177,14 +177,14 @@ async fn roll_back(
     pool: MySqlPool,
     settling: bool,
     deadline: Duration,
-) -> sqlx::Result<()> {
+) -> Result<()> {
     let asked = i64::from(fastrand::u32(1..));
     let restore = if settling { "SET autocommit = 1;" } else { "" };
     let sql = format!("ROLLBACK; {restore} SELECT {asked}");
     let echo = async {
         match fetch_and_last::<i64>(&mut tx, &sql).await {
             // The error of a dropped query, which sqlx reports without having sent ours.
-            Err(sqlx::Error::Database(_)) => fetch_and_last(&mut tx, &sql).await,
+            Err(error) if error.number().is_some() => fetch_and_last(&mut tx, &sql).await,
             result => result,
         }
     };
@@ -206,7 +206,7 @@ async fn discard(mut tx: Inner, pool: MySqlPool) {
             let mut spare = connect(&pool).await?;
             match execute(&mut spare, "ROLLBACK RELEASE").await {
                 // Galera hangs up before it answers.
-                Err(error) if !fault::is_disconnect(&error) => Err(error),
+                Err(error) if !error.is_disconnect() => Err(error),
                 _ => Ok(spare),
             }
         });

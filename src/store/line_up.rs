@@ -9,10 +9,10 @@ use super::order::{Key, begin_and_lock, held, set_holders};
 use super::route::placements;
 use super::rows::{self, Listed};
 use super::sql::{execute, fetch};
-use super::{Kind, Lane, Position, Routed, Store, Window, groups};
+use super::{Kind, Lane, Position, Result, Routed, Store, Window, groups};
 
 impl Store {
-    pub(crate) async fn line_up(&self, lane: &Lane, window: Window) -> sqlx::Result<Routed> {
+    pub(crate) async fn line_up(&self, lane: &Lane, window: Window) -> Result<Routed> {
         self.work.run(|conn| Box::pin(self.line_up_on(conn, lane, window))).await
     }
 
@@ -21,7 +21,7 @@ impl Store {
         conn: &mut MySqlConnection,
         lane: &Lane,
         window: Window,
-    ) -> sqlx::Result<Routed> {
+    ) -> Result<Routed> {
         let routed = begin_and_lock(conn, &lane.topic).await?;
         if routed.busy {
             return Ok(routed);

@@ -12,9 +12,9 @@ mod claim;
 mod connections;
 mod dedup;
 mod draft;
+mod error;
 mod expiry;
 mod failures;
-mod fault;
 mod flow;
 mod groups;
 mod handover;
@@ -58,8 +58,8 @@ pub(crate) use bridge::{
 pub(crate) use brief::LEAST_ROWS as BRIEF_CLAIM_ROWS;
 pub(crate) use claim::{Claimant, Claimed, Offer};
 pub(crate) use draft::{Draft, Due};
+pub(crate) use error::{Error, Result};
 pub(crate) use expiry::EXPIRED;
-pub(crate) use fault::is_outage;
 pub(crate) use flow::Limits;
 pub(crate) use groups::GroupId;
 pub(crate) use insert::Guard;
@@ -77,7 +77,6 @@ pub(crate) use spares::Spares;
 pub(crate) use take::{Progress, Window};
 pub(crate) use writers::Rivals;
 
-use crate::Error;
 use connections::Connections;
 use server::Server;
 
@@ -101,7 +100,10 @@ pub(crate) struct Store {
 
 impl Store {
     /// Refuses a server or schema on which a promise would not hold.
-    pub(crate) async fn open(pool: MySqlPool, stuck_timeout: Duration) -> Result<Self, Error> {
+    pub(crate) async fn open(
+        pool: MySqlPool,
+        stuck_timeout: Duration,
+    ) -> Result<Self, crate::Error> {
         let server = schema::check(&pool).await?;
         let work = Connections::new(&pool, &server, stuck_timeout, WORK_CONNECTIONS);
         let heartbeat = work.sibling((stuck_timeout / 3).max(Duration::from_secs(1)));
@@ -130,8 +132,9 @@ impl Store {
         self.server.statement_bytes()
     }
 
-    pub(crate) async fn ping(&self) -> sqlx::Result<()> {
-        self.work.run(|conn| Box::pin(sql::execute(conn, "DO 0"))).await.map(drop)
+    pub(crate) async fn ping(&self, deadline: Duration) -> Result<()> {
+        let ping = self.work.run(|conn| Box::pin(sql::execute(conn, "DO 0")));
+        error::within(deadline, ping).await.map(drop)
     }
 
     /// Closes the connections that are not in use. Later calls open new ones.

@@ -9,7 +9,7 @@ use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
 use super::sql::{NOW_MICROS, execute, fetch, fetch_and_last, get, join, list, literal};
-use super::{GroupId, Progress, Routed};
+use super::{GroupId, Progress, Result, Routed};
 use crate::time::Micros;
 
 /// Keeps a statement of the longest keys within the smallest packet.
@@ -24,17 +24,14 @@ pub(crate) struct Key {
 
 impl Key {
     /// From two columns, beginning at `first`.
-    pub(super) fn read(row: &MySqlRow, first: usize) -> sqlx::Result<Self> {
+    pub(super) fn read(row: &MySqlRow, first: usize) -> Result<Self> {
         let bytes: Option<Vec<u8>> = get(row, first + 1)?;
         Ok(Self { group: GroupId(get(row, first)?), bytes: bytes.unwrap_or_default() })
     }
 }
 
 /// Begins a transaction that has the topic's lock, or begins none if another instance has it.
-pub(super) async fn begin_and_lock(
-    conn: &mut MySqlConnection,
-    topic: &str,
-) -> sqlx::Result<Routed> {
+pub(super) async fn begin_and_lock(conn: &mut MySqlConnection, topic: &str) -> Result<Routed> {
     let sql = format!(
         "BEGIN; SELECT 1 FROM mq_topic WHERE topic = {} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}",
         literal(topic)
@@ -48,7 +45,7 @@ pub(super) async fn begin_and_lock(
 }
 
 /// Those of the keys that have a holder.
-pub(super) async fn held(conn: &mut MySqlConnection, keys: &[Key]) -> sqlx::Result<HashSet<Key>> {
+pub(super) async fn held(conn: &mut MySqlConnection, keys: &[Key]) -> Result<HashSet<Key>> {
     let mut held = HashSet::new();
     for keys in keys.chunks(KEYS_PER_STATEMENT) {
         let sql = format!(
@@ -62,10 +59,7 @@ pub(super) async fn held(conn: &mut MySqlConnection, keys: &[Key]) -> sqlx::Resu
     Ok(held)
 }
 
-pub(super) async fn set_holders(
-    conn: &mut MySqlConnection,
-    holders: &[(&Key, u64)],
-) -> sqlx::Result<()> {
+pub(super) async fn set_holders(conn: &mut MySqlConnection, holders: &[(&Key, u64)]) -> Result<()> {
     for holders in holders.chunks(KEYS_PER_STATEMENT) {
         let row =
             |(key, id): &(&Key, u64)| format!("({},{},{id})", key.group.0, literal(&key.bytes));
@@ -90,7 +84,7 @@ pub(super) fn condition<'a>(keys: impl IntoIterator<Item = &'a Key>) -> String {
     join(groups, " OR ")
 }
 
-pub(super) async fn free(conn: &mut MySqlConnection, keys: &[&Key]) -> sqlx::Result<()> {
+pub(super) async fn free(conn: &mut MySqlConnection, keys: &[&Key]) -> Result<()> {
     for keys in keys.chunks(KEYS_PER_STATEMENT) {
         let keys = condition(keys.iter().copied());
         execute(conn, format!("DELETE o FROM mq_order o FORCE INDEX (PRIMARY) WHERE {keys}"))

@@ -6,8 +6,8 @@ use std::collections::HashSet;
 
 use sqlx::{MySql, MySqlConnection, QueryBuilder};
 
-use super::Content;
 use super::sql::{execute, fetch_ids, id_table, list};
+use super::{Content, Result};
 
 /// Up to this size a payload stays in its row, where people look for it.
 const LARGEST_IN_ROW: usize = 8 << 10;
@@ -21,22 +21,19 @@ pub(super) fn apart(content: &Content) -> Option<u32> {
     u32::try_from(content.payload.len()).ok().filter(|_| content.payload.len() > LARGEST_IN_ROW)
 }
 
-pub(super) async fn insert(
-    conn: &mut MySqlConnection,
-    payloads: &[(u64, &[u8])],
-) -> sqlx::Result<()> {
+pub(super) async fn insert(conn: &mut MySqlConnection, payloads: &[(u64, &[u8])]) -> Result<()> {
     let mut query = QueryBuilder::<MySql>::new("INSERT INTO mq_payload (message_id, bytes) ");
     query.push_values(payloads, |mut values, (id, bytes)| {
         values.push_bind(*id).push_bind(*bytes);
     });
     // A message that was deleted by hand leaves its payload, and its id may come again.
     query.push(" ON DUPLICATE KEY UPDATE bytes = VALUES(bytes)");
-    query.build().execute(conn).await.map(drop)
+    Ok(query.build().execute(conn).await.map(drop)?)
 }
 
 /// Locks the payloads of these messages, and returns the ids of those that someone else has locked.
 /// Two purges, each of one group's copy, would otherwise both leave the payload to the other.
-pub(super) async fn lock(conn: &mut MySqlConnection, ids: &[u64]) -> sqlx::Result<HashSet<u64>> {
+pub(super) async fn lock(conn: &mut MySqlConnection, ids: &[u64]) -> Result<HashSet<u64>> {
     if ids.is_empty() {
         return Ok(HashSet::new());
     }
@@ -49,7 +46,7 @@ pub(super) async fn lock(conn: &mut MySqlConnection, ids: &[u64]) -> sqlx::Resul
 }
 
 /// Deletes these locked payloads, whose messages have no row left.
-pub(super) async fn delete(conn: &mut MySqlConnection, ids: &[u64]) -> sqlx::Result<()> {
+pub(super) async fn delete(conn: &mut MySqlConnection, ids: &[u64]) -> Result<()> {
     if !ids.is_empty() {
         let sql = format!(
             "DELETE p FROM {} STRAIGHT_JOIN mq_payload p FORCE INDEX (PRIMARY) ON p.message_id = j.id",

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use sqlx::MySqlConnection;
 
 use super::sql::{execute, fetch_and_last, fetch_ids, id_table, list};
-use super::{Kind, Lane};
+use super::{Kind, Lane, Result};
 
 /// Returns the messages that must stay: one whose journey is open can still be resent, and one that
 /// owes a receipt has yet to be looked at. Deletes what the bridge keeps for the others.
@@ -15,7 +15,7 @@ pub(super) async fn release(
     conn: &mut MySqlConnection,
     lane: &Lane,
     ids: Vec<u64>,
-) -> sqlx::Result<HashSet<u64>> {
+) -> Result<HashSet<u64>> {
     let in_use = "SELECT EXISTS (SELECT 1 FROM mq_journey) OR EXISTS (SELECT 1 FROM mq_receipt)
         OR EXISTS (SELECT 1 FROM mq_parcel)";
     if ids.is_empty() || fetch_and_last::<u8>(conn, in_use).await?.1 == 0 {

@@ -8,7 +8,9 @@ use sqlx::MySqlConnection;
 use super::rows::BY_ID;
 use super::sql::{execute, fetch, fetch_ids, get, list, text, with_json};
 use super::take::take_finished;
-use super::{GroupId, Kind, Lane, Position, RowId, Store, Window, dedup, payloads, pins, scan};
+use super::{
+    GroupId, Kind, Lane, Position, Result, RowId, Store, Window, dedup, payloads, pins, scan,
+};
 use crate::time::Micros;
 
 /// A lane with rows to delete.
@@ -27,7 +29,7 @@ struct Finished {
 }
 
 impl Store {
-    pub(crate) async fn purgeable(&self) -> sqlx::Result<Vec<Purgeable>> {
+    pub(crate) async fn purgeable(&self) -> Result<Vec<Purgeable>> {
         // Messages that ended before they had a group stay as long as any group keeps its own.
         let sql = "SELECT topic, id, retention_ms FROM mq_group
             UNION ALL SELECT topic, 0, MAX(retention_ms) FROM mq_group GROUP BY topic";
@@ -64,7 +66,7 @@ impl Store {
         purgeable: Purgeable,
         rows: usize,
         bytes: usize,
-    ) -> sqlx::Result<Option<Purgeable>> {
+    ) -> Result<Option<Purgeable>> {
         let Purgeable { lane, from, cutoff } = &purgeable;
         let window = Window { from: *from, rows, bytes, crowded: false };
         let more = self.work.run(|conn| Box::pin(purge(conn, lane, window, *cutoff)));
@@ -77,7 +79,7 @@ async fn purge(
     lane: &Lane,
     window: Window,
     cutoff: Micros,
-) -> sqlx::Result<Option<Position>> {
+) -> Result<Option<Position>> {
     execute(conn, "BEGIN").await?;
     let (columns, purgeable) = ("dedup_key, apart IS NOT NULL", format!("lane_at <= {}", cutoff.0));
     let (found, progress) = take_finished(conn, lane, window, columns, &purgeable).await?;
@@ -115,7 +117,7 @@ async fn purge(
 }
 
 /// A statement of its own, because inside a DELETE this read would take locks.
-async fn still_there(conn: &mut MySqlConnection, ids: Vec<u64>) -> sqlx::Result<HashSet<u64>> {
+async fn still_there(conn: &mut MySqlConnection, ids: Vec<u64>) -> Result<HashSet<u64>> {
     if ids.is_empty() {
         return Ok(HashSet::new());
     }

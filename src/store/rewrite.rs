@@ -5,7 +5,7 @@ use std::time::Duration;
 use sqlx::MySqlConnection;
 
 use super::sql::{NOW, with_json};
-use super::{Counts, Kind, RowId, failures};
+use super::{Counts, Kind, Result, RowId, failures};
 use crate::limits::split;
 use crate::time::Micros;
 
@@ -33,7 +33,7 @@ pub(super) async fn apply(
     conn: &mut MySqlConnection,
     rewrites: &[(RowId, &Rewrite)],
     max_bytes: usize,
-) -> sqlx::Result<()> {
+) -> Result<()> {
     // JSON can take six bytes for one.
     let size = |(_, rewrite): &(RowId, &Rewrite)| {
         128 + 6 * rewrite.failure.as_ref().map_or(0, String::len)
@@ -44,7 +44,7 @@ pub(super) async fn apply(
     Ok(())
 }
 
-async fn update(conn: &mut MySqlConnection, rewrites: &[(RowId, &Rewrite)]) -> sqlx::Result<()> {
+async fn update(conn: &mut MySqlConnection, rewrites: &[(RowId, &Rewrite)]) -> Result<()> {
     let sql = format!(
         "UPDATE JSON_TABLE(?, '$[*]' COLUMNS (
             id BIGINT UNSIGNED PATH '$[0]', copy INT UNSIGNED PATH '$[1]', status INT PATH '$[2]',

@@ -6,7 +6,7 @@ use sqlx::{MySql, MySqlConnection, QueryBuilder};
 
 use super::sql::{datetime, execute};
 use super::take::take;
-use super::{GroupId, Kind, Lane, Progress, Row, Store, Window, groups, rows};
+use super::{GroupId, Kind, Lane, Progress, Result, Row, Store, Window, groups, rows};
 use crate::Priority;
 use crate::limits::split;
 use crate::time::Micros;
@@ -68,7 +68,7 @@ pub(super) fn placements<'a>(rows: &'a [Row], groups: &[GroupId]) -> Vec<Placeme
 
 impl Store {
     /// Assigns the due messages of a topic's [`Kind::New`] lane to all its groups.
-    pub(crate) async fn fan_out(&self, lane: &Lane, window: Window) -> sqlx::Result<Routed> {
+    pub(crate) async fn fan_out(&self, lane: &Lane, window: Window) -> Result<Routed> {
         self.work
             .run(|conn| {
                 Box::pin(async move {
@@ -94,7 +94,7 @@ impl Store {
         placements: &[Placement<'_>],
         groups: Vec<GroupId>,
         progress: Progress,
-    ) -> sqlx::Result<Routed> {
+    ) -> Result<Routed> {
         let mut routed = Routed::new(progress);
         if groups.is_empty() {
             // The last group was removed, so the messages stay for the next.
@@ -135,7 +135,7 @@ async fn insert_copies(
     conn: &mut MySqlConnection,
     topic: &str,
     copies: &[&Placement<'_>],
-) -> sqlx::Result<()> {
+) -> Result<()> {
     // Only the columns that some copy uses, since each costs the server time.
     let labelled = copies.iter().any(|copy| copy.row.content.is_labelled());
     let special = copies.iter().any(|Placement { row, .. }| {
@@ -162,5 +162,5 @@ async fn insert_copies(
             values.push_bind(apart);
         }
     });
-    query.build().execute(conn).await.map(drop)
+    Ok(query.build().execute(conn).await.map(drop)?)
 }

@@ -8,7 +8,7 @@ use sqlx::mysql::MySqlRow;
 use super::brief::UNTOUCHED;
 use super::payloads::PAYLOAD;
 use super::sql::{EPOCH, execute, fetch, get, join, list, micros, optional_text};
-use super::{GroupId, Position};
+use super::{GroupId, Position, Result};
 use crate::Priority;
 use crate::time::Micros;
 
@@ -25,7 +25,7 @@ pub(crate) struct RowId {
 
 impl RowId {
     /// From the first two columns.
-    pub(super) fn read(row: &MySqlRow) -> sqlx::Result<Self> {
+    pub(super) fn read(row: &MySqlRow) -> Result<Self> {
         Ok(Self { id: get(row, 0)?, copy: get(row, 1)? })
     }
 }
@@ -63,7 +63,7 @@ pub(crate) struct Counts {
 impl Counts {
     pub(super) const COLUMNS: &str = "retry_count, crash_count, callbacks_left";
 
-    pub(super) fn read(row: &MySqlRow, first: usize) -> sqlx::Result<Self> {
+    pub(super) fn read(row: &MySqlRow, first: usize) -> Result<Self> {
         Ok(Self {
             retries: get(row, first)?,
             crashes: get(row, first + 1)?,
@@ -118,7 +118,7 @@ pub(super) fn details(inline_bytes: usize) -> String {
 }
 
 impl Listed {
-    pub(super) fn read(row: &MySqlRow) -> sqlx::Result<Self> {
+    pub(super) fn read(row: &MySqlRow) -> Result<Self> {
         let id = RowId::read(row)?;
         let payload: Option<Vec<u8>> = get(row, 13)?;
         Ok(Self {
@@ -163,7 +163,7 @@ pub(super) async fn load(
     conn: &mut MySqlConnection,
     listed: Vec<Listed>,
     purpose: Purpose,
-) -> sqlx::Result<Vec<Row>> {
+) -> Result<Vec<Row>> {
     let large = listed.iter().filter(|listed| !listed.loaded);
     let mut bodies = HashMap::new();
     let columns =
@@ -180,7 +180,7 @@ pub(super) async fn load(
     Ok(listed.into_iter().map(fill).collect())
 }
 
-pub(super) fn ids(rows: &[MySqlRow]) -> sqlx::Result<Vec<RowId>> {
+pub(super) fn ids(rows: &[MySqlRow]) -> Result<Vec<RowId>> {
     rows.iter().map(RowId::read).collect()
 }
 
@@ -190,7 +190,7 @@ pub(super) async fn read(
     columns: &str,
     rows: impl IntoIterator<Item = RowId>,
     rest: &str,
-) -> sqlx::Result<Vec<MySqlRow>> {
+) -> Result<Vec<MySqlRow>> {
     match matching(rows) {
         Some(rows) => {
             fetch(conn, format!("SELECT id, copy, {columns} FROM {BY_ID} WHERE {rows} {rest}"))
@@ -205,7 +205,7 @@ pub(super) async fn lock(
     conn: &mut MySqlConnection,
     rows: impl IntoIterator<Item = RowId>,
     condition: &str,
-) -> sqlx::Result<HashSet<RowId>> {
+) -> Result<HashSet<RowId>> {
     let rest = format!("AND {condition} FOR UPDATE SKIP LOCKED");
     let locked = read(conn, "status", rows, &rest).await?;
     locked.iter().map(RowId::read).collect()
@@ -216,7 +216,7 @@ pub(super) async fn update(
     conn: &mut MySqlConnection,
     set: &str,
     rows: impl IntoIterator<Item = RowId>,
-) -> sqlx::Result<()> {
+) -> Result<()> {
     if let Some(rows) = matching(rows) {
         execute(conn, format!("UPDATE {BY_ID} SET {set} WHERE {rows}")).await?;
     }

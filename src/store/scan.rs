@@ -7,7 +7,7 @@ use sqlx::mysql::MySqlRow;
 
 use super::lane::{FINISHED, LINGERING, ONE_ROW, STOP_AT_END};
 use super::sql::{NOW_MICROS, fetch, get, join, with_json};
-use super::{Lane, Position, Store};
+use super::{Lane, Position, Result, Store};
 use crate::time::Micros;
 
 /// The first entry of each lane, in the order asked, and the database's time.
@@ -22,17 +22,13 @@ impl Store {
     /// Misses nothing, but walks over dead index entries that InnoDB has not purged yet.
     ///
     /// After the lanes comes a time for each of `topics` that has anything unfinished.
-    pub(crate) async fn scan_heads(
-        &self,
-        lanes: &[&Lane],
-        topics: &[&str],
-    ) -> sqlx::Result<Firsts> {
+    pub(crate) async fn scan_heads(&self, lanes: &[&Lane], topics: &[&str]) -> Result<Firsts> {
         let claimable = format!("(status <> 1 OR {LINGERING})");
         self.work.run(|conn| Box::pin(heads(conn, lanes, topics, &claimable))).await
     }
 
     /// Cheap however many dead entries there are, but blind to what lies before each floor.
-    pub(crate) async fn scan_from(&self, lanes: &[(&Lane, Micros)]) -> sqlx::Result<Firsts> {
+    pub(crate) async fn scan_from(&self, lanes: &[(&Lane, Micros)]) -> Result<Firsts> {
         let probes = lanes.iter().enumerate().map(|(index, (lane, floor))| {
             format!(
                 "SELECT {index}, {NOW_MICROS}, (SELECT {STOP_AT_END} lane_at + {ONE_ROW} {entries}
@@ -52,7 +48,7 @@ pub(super) async fn heads(
     lanes: &[&Lane],
     topics: &[&str],
     condition: &str,
-) -> sqlx::Result<Firsts> {
+) -> Result<Firsts> {
     // Ordering by the whole prefix of the index keeps the subquery from sorting. MariaDB sorts all
     // the same if the lane is computed from two outer tables.
     let sql = format!(
@@ -72,8 +68,8 @@ pub(super) async fn heads(
 
 async fn read(
     count: usize,
-    statement: impl Future<Output = sqlx::Result<Vec<MySqlRow>>>,
-) -> sqlx::Result<Firsts> {
+    statement: impl Future<Output = Result<Vec<MySqlRow>>>,
+) -> Result<Firsts> {
     let began = Instant::now();
     let rows = statement.await?;
     let mut found =

@@ -6,7 +6,7 @@ use sqlx::mysql::MySqlRow;
 use sqlx::{AssertSqlSafe, MySqlConnection};
 
 use super::sql::{NOW_MICROS, datetime, execute, fetch_and_last, get, list, literal, micros, text};
-use super::{Draft, Guard, Store};
+use super::{Draft, Guard, Result, Store};
 use crate::Error;
 use crate::time::Micros;
 
@@ -45,7 +45,7 @@ struct Stored {
 }
 
 impl Stored {
-    fn read(name: &str, row: &MySqlRow) -> sqlx::Result<Self> {
+    fn read(name: &str, row: &MySqlRow) -> Result<Self> {
         let schedule = Schedule {
             name: name.into(),
             topic: text(row, 0)?,
@@ -69,7 +69,7 @@ async fn begin_and_lock(
     conn: &mut MySqlConnection,
     name: &str,
     skip_locked: &str,
-) -> sqlx::Result<(Option<Stored>, Micros)> {
+) -> Result<(Option<Stored>, Micros)> {
     let sql = format!(
         "BEGIN; SELECT topic, payload, rule, zone, catch_up, IF(next_at IS NULL, NULL, {next}), {last}
         FROM mq_schedule WHERE name = {name} FOR UPDATE {skip_locked}; SELECT {NOW_MICROS}",
@@ -85,7 +85,7 @@ async fn register(
     conn: &mut MySqlConnection,
     schedule: &Schedule,
     next_after: &(dyn Fn(Micros) -> Option<Micros> + Sync),
-) -> sqlx::Result<()> {
+) -> Result<()> {
     let Schedule { name, topic, payload, rule, zone, catch_up } = schedule;
     let bind = |sql: String| {
         let query = sqlx::query(AssertSqlSafe(sql)).bind(name.as_bytes()).bind(topic.as_bytes());
@@ -118,15 +118,12 @@ impl Store {
         &self,
         schedule: &Schedule,
         next_after: &(dyn Fn(Micros) -> Option<Micros> + Sync),
-    ) -> sqlx::Result<()> {
+    ) -> Result<()> {
         self.work.insist(|conn| Box::pin(register(conn, schedule, next_after))).await
     }
 
     /// Each of the named schedules that has another tick, and how long it is until then.
-    pub(crate) async fn next_ticks(
-        &self,
-        names: &[String],
-    ) -> sqlx::Result<Vec<(String, Duration)>> {
+    pub(crate) async fn next_ticks(&self, names: &[String]) -> Result<Vec<(String, Duration)>> {
         let sql = format!(
             "SELECT name, {next} FROM mq_schedule WHERE name IN ({names}) AND next_at IS NOT NULL; SELECT {NOW_MICROS}",
             next = micros("next_at"),
@@ -144,7 +141,7 @@ impl Store {
         &self,
         name: &str,
         decide: impl FnOnce(&Schedule, Micros, Micros) -> Option<Firing> + Send,
-    ) -> sqlx::Result<Option<String>> {
+    ) -> Result<Option<String>> {
         let work = self.work.run(|conn| {
             Box::pin(async move {
                 let (stored, now) = begin_and_lock(conn, name, "SKIP LOCKED").await?;
@@ -167,12 +164,14 @@ impl Store {
         conn: &mut MySqlConnection,
         schedule: &Schedule,
         firing: Firing,
-    ) -> sqlx::Result<()> {
+    ) -> Result<()> {
         let guard = Guard::Caller { alive: true };
         match self.insert(conn, guard, &schedule.topic, &firing.drafts, None).await {
             Ok(_) => {}
-            Err(Error::Database(error) | Error::TransactionLost(Some(error))) => return Err(error),
-            Err(other) => return Err(sqlx::Error::Protocol(other.to_string())),
+            Err(Error::Database(error) | Error::TransactionLost(Some(error))) => {
+                return Err(error.into());
+            }
+            Err(other) => return Err(super::Error::unexpected(other)),
         }
         let sql = format!(
             "UPDATE mq_schedule SET next_at = {next}, last_at = COALESCE({last}, last_at)
@@ -184,7 +183,7 @@ impl Store {
         execute(conn, sql).await.map(drop)
     }
 
-    pub(crate) async fn unschedule(&self, name: &str) -> sqlx::Result<bool> {
+    pub(crate) async fn unschedule(&self, name: &str) -> Result<bool> {
         let sql = format!("DELETE FROM mq_schedule WHERE name = {}", literal(name));
         Ok(self.work.insist(|conn| Box::pin(execute(conn, sql.clone()))).await? > 0)
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sqlx::{MySqlConnection, MySqlPool};
 use tokio::time::timeout;
 
-use super::fault::within;
+use super::error::within;
 use super::lease::DEADLINE;
 use super::sql::{fetch, fetch_and_last, text};
 use crate::Error;

@@ -9,7 +9,7 @@ use super::brief::{self, Brief, Owner, UNWRITTEN};
 use super::handover::{Successor, promote_after};
 use super::rows::{self, BY_ID, matching};
 use super::sql::{NOW_MICROS, execute, fetch_and_last, get};
-use super::{GroupId, Rewrite, RowId, Store, rewrite};
+use super::{GroupId, Result, Rewrite, RowId, Store, rewrite};
 use crate::time::Micros;
 
 /// A handler or a dead-letter callback has the row.
@@ -28,7 +28,7 @@ pub(crate) struct Fence {
 
 impl Fence {
     /// From the first three columns.
-    pub(super) fn read(row: &MySqlRow) -> sqlx::Result<Self> {
+    pub(super) fn read(row: &MySqlRow) -> Result<Self> {
         Ok(Self { row: RowId::read(row)?, token: get(row, 2)? })
     }
 }
@@ -58,13 +58,13 @@ impl Store {
         &self,
         fences: &[Fence],
         decide: impl Fn(usize) -> Change + Send,
-    ) -> sqlx::Result<Settled> {
+    ) -> Result<Settled> {
         let max_bytes = self.server.batch_bytes();
         self.work.run(|conn| Box::pin(settle(conn, fences, decide, max_bytes))).await
     }
 
     /// Those of the claims that someone has taken away.
-    pub(crate) async fn lost_claims(&self, claims: &[Fence]) -> sqlx::Result<HashSet<Fence>> {
+    pub(crate) async fn lost_claims(&self, claims: &[Fence]) -> Result<HashSet<Fence>> {
         let mut lost = HashSet::new();
         for claims in claims.chunks(2000) {
             let ids: Vec<RowId> = claims.iter().map(|claim| claim.row).collect();
@@ -81,7 +81,7 @@ impl Store {
     }
 }
 
-fn fences(rows: &[MySqlRow]) -> sqlx::Result<HashSet<Fence>> {
+fn fences(rows: &[MySqlRow]) -> Result<HashSet<Fence>> {
     rows.iter().map(Fence::read).collect()
 }
 
@@ -139,7 +139,7 @@ impl<'a> Writes<'a> {
         conn: &mut MySqlConnection,
         brief: &[Brief],
         max_bytes: usize,
-    ) -> sqlx::Result<HashMap<RowId, Micros>> {
+    ) -> Result<HashMap<RowId, Micros>> {
         for (owner, rows) in self.unwritten {
             rows::update(conn, &owner.assignments(), rows).await?;
         }
@@ -174,7 +174,7 @@ async fn settle(
     claims: &[Fence],
     decide: impl Fn(usize) -> Change,
     max_bytes: usize,
-) -> sqlx::Result<Settled> {
+) -> Result<Settled> {
     let all = matching(claims.iter().map(|fence| fence.row)).unwrap_or("FALSE".into());
     let token = format!("IF(status = 0, {NO_TOKEN}, token)");
     let held = format!("AND ({CLAIMED} OR {UNWRITTEN})");

@@ -11,6 +11,7 @@ use futures_util::TryStreamExt;
 use sqlx::mysql::MySqlRow;
 use sqlx::{AssertSqlSafe, Decode, Executor, MySql, MySqlConnection, Row};
 
+use super::{Error, Result};
 use crate::time::Micros;
 
 pub(super) const NOW: &str = "UTC_TIMESTAMP(6)";
@@ -66,10 +67,7 @@ pub(super) fn datetime(at: Micros) -> NaiveDateTime {
 }
 
 /// Runs one or more statements, and returns how many rows they matched in all.
-pub(super) async fn execute(
-    conn: &mut MySqlConnection,
-    sql: impl Into<String>,
-) -> sqlx::Result<u64> {
+pub(super) async fn execute(conn: &mut MySqlConnection, sql: impl Into<String>) -> Result<u64> {
     let result = conn.execute(AssertSqlSafe(sql.into())).await?;
     Ok(result.rows_affected())
 }
@@ -78,15 +76,12 @@ pub(super) async fn execute(
 pub(super) async fn fetch(
     conn: &mut MySqlConnection,
     sql: impl Into<String>,
-) -> sqlx::Result<Vec<MySqlRow>> {
-    conn.fetch(AssertSqlSafe(sql.into())).try_collect().await
+) -> Result<Vec<MySqlRow>> {
+    conn.fetch(AssertSqlSafe(sql.into())).try_collect().await.map_err(Error::Sql)
 }
 
 /// The first column of each row.
-pub(super) async fn fetch_ids(
-    conn: &mut MySqlConnection,
-    sql: String,
-) -> sqlx::Result<HashSet<u64>> {
+pub(super) async fn fetch_ids(conn: &mut MySqlConnection, sql: String) -> Result<HashSet<u64>> {
     fetch(conn, sql).await?.iter().map(|row| get(row, 0)).collect()
 }
 
@@ -94,7 +89,7 @@ pub(super) async fn fetch_ids(
 pub(super) async fn fetch_and_last<T: for<'r> Decode<'r, MySql>>(
     conn: &mut MySqlConnection,
     sql: impl Into<String>,
-) -> sqlx::Result<(Vec<MySqlRow>, T)> {
+) -> Result<(Vec<MySqlRow>, T)> {
     let mut rows = fetch(conn, sql).await?;
     let last = rows.pop().ok_or(sqlx::Error::RowNotFound)?;
     Ok((rows, get(&last, 0)?))
@@ -105,23 +100,23 @@ pub(super) async fn with_json(
     conn: &mut MySqlConnection,
     sql: impl Into<String>,
     json: impl serde::Serialize,
-) -> sqlx::Result<Vec<MySqlRow>> {
-    let json = serde_json::to_string(&json).map_err(|error| sqlx::Error::Encode(error.into()))?;
+) -> Result<Vec<MySqlRow>> {
+    let json = serde_json::to_string(&json).map_err(Error::unexpected)?;
     let query = sqlx::query(AssertSqlSafe(sql.into())).bind(json);
-    query.fetch_all(conn).await
+    Ok(query.fetch_all(conn).await?)
 }
 
 /// Unchecked, because the servers disagree on the signedness and width of expressions.
-pub(super) fn get<'r, T: Decode<'r, MySql>>(row: &'r MySqlRow, index: usize) -> sqlx::Result<T> {
-    row.try_get_unchecked(index)
+pub(super) fn get<'r, T: Decode<'r, MySql>>(row: &'r MySqlRow, index: usize) -> Result<T> {
+    Ok(row.try_get_unchecked(index)?)
 }
 
 /// A column as text, even if a foreign writer put other bytes there.
-pub(super) fn text(row: &MySqlRow, index: usize) -> sqlx::Result<String> {
+pub(super) fn text(row: &MySqlRow, index: usize) -> Result<String> {
     Ok(optional_text(row, index)?.unwrap_or_default())
 }
 
-pub(super) fn optional_text(row: &MySqlRow, index: usize) -> sqlx::Result<Option<String>> {
+pub(super) fn optional_text(row: &MySqlRow, index: usize) -> Result<Option<String>> {
     let bytes: Option<&[u8]> = get(row, index)?;
     Ok(bytes.map(|bytes| String::from_utf8_lossy(bytes).into_owned()))
 }

@@ -4,7 +4,7 @@ use sqlx::mysql::MySqlRow;
 
 use super::brief::Owner;
 use super::sql::{get, list, literal};
-use super::{Lane, Position, Row, RowId};
+use super::{Lane, Position, Result, Row, RowId};
 use crate::time::Micros;
 
 /// A stretch also hides what has come into it since, so a slow handler must not keep it avoided.
@@ -35,7 +35,7 @@ impl Stretches {
         )
     }
 
-    pub(super) fn read(rows: &[MySqlRow]) -> sqlx::Result<Self> {
+    pub(super) fn read(rows: &[MySqlRow]) -> Result<Self> {
         let read = |row: &MySqlRow| {
             Ok(Stretch {
                 owner: get(row, 0)?,
@@ -44,7 +44,7 @@ impl Stretches {
                 last: Position::read(row, 4, 5)?,
             })
         };
-        rows.iter().map(read).collect::<sqlx::Result<_>>().map(Self)
+        rows.iter().map(read).collect::<Result<_>>().map(Self)
     }
 
     pub(super) fn is_empty(&self) -> bool {

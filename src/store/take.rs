@@ -12,7 +12,7 @@ use super::lane::{LINGERING, STOP_AT_END};
 use super::rows::{self, BY_ID, Listed, details, ids, lock, matching, update};
 use super::sql::{NOW_MICROS, fetch, fetch_and_last, get};
 use super::stretches::{Stretches, YOUNG};
-use super::{Kind, Lane, Position, RowId};
+use super::{Kind, Lane, Position, Result, RowId};
 use crate::limits::fitting;
 use crate::time::Micros;
 
@@ -67,7 +67,7 @@ pub(super) async fn take(
     lane: &Lane,
     window: Window,
     begun: bool,
-) -> sqlx::Result<(Vec<Listed>, Progress, Stretches)> {
+) -> Result<(Vec<Listed>, Progress, Stretches)> {
     let mut ahead = Stretches::default();
     if window.crowded {
         // Nor may a claim fill the window with rows that are not to be had.
@@ -130,7 +130,7 @@ async fn lock_due(
     lane: &Lane,
     seen: Vec<RowId>,
     inline_bytes: usize,
-) -> sqlx::Result<(Vec<Listed>, Stretches)> {
+) -> Result<(Vec<Listed>, Stretches)> {
     let Some(seen) = matching(seen) else { return Ok(Default::default()) };
     let sql = format!(
         "SELECT id, copy, {columns} FROM {BY_ID} WHERE {seen} AND lane = {number}
@@ -142,7 +142,7 @@ async fn lock_due(
     let mut found = fetch(conn, sql).await?;
     let messages = found.partition_point(|row| row.len() != Stretches::WIDTH);
     let claims = Stretches::read(&found.split_off(messages))?;
-    let mut listed = found.iter().map(Listed::read).collect::<sqlx::Result<Vec<_>>>()?;
+    let mut listed = found.iter().map(Listed::read).collect::<Result<Vec<_>>>()?;
     listed.sort_unstable_by_key(|listed| listed.position);
     Ok((listed, claims))
 }
@@ -154,7 +154,7 @@ pub(super) async fn take_finished(
     window: Window,
     columns: &str,
     condition: &str,
-) -> sqlx::Result<(Vec<MySqlRow>, Progress)> {
+) -> Result<(Vec<MySqlRow>, Progress)> {
     let sql = format!(
         "SELECT {STOP_AT_END} id, copy, size, lane_at {entries} AND {condition}
         ORDER BY lane_at, id LIMIT {limit}",
@@ -179,7 +179,7 @@ pub(super) async fn take_finished(
     Ok((locked, progress))
 }
 
-async fn move_aside(conn: &mut MySqlConnection, lane: &Lane, from: Position) -> sqlx::Result<()> {
+async fn move_aside(conn: &mut MySqlConnection, lane: &Lane, from: Position) -> Result<()> {
     let sql = format!(
         "SELECT id, copy FROM (SELECT id, copy, {LINGERING} AS lingering {entries}
         ORDER BY lane_at, id LIMIT {LINGERING_WINDOW}) head WHERE lingering",

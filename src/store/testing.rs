@@ -5,14 +5,14 @@ use std::time::Duration;
 use sqlx::mysql::{MySqlConnectOptions, MySqlRow};
 use sqlx::{ConnectOptions, Connection, MySqlConnection};
 
+use super::error::within;
 use super::failures::LAST_ERROR;
-use super::fault::{self, within};
 use super::groups::PAUSED;
 use super::lease::DEADLINE;
 use super::payloads::PAYLOAD;
 use super::rows::BY_ID;
 use super::sql::{EPOCH, NOW, execute, fetch, get, list, literal, micros, optional_text, text};
-use super::{GroupId, Kind, Store};
+use super::{GroupId, Kind, Result, Store};
 use crate::time::Micros;
 
 const DROP_ATTEMPTS: u32 = 20;
@@ -41,7 +41,7 @@ pub(crate) struct Census {
 }
 
 /// `name` is one that we made up.
-pub(crate) async fn create_database(server: &MySqlConnectOptions, name: &str) -> sqlx::Result<()> {
+pub(crate) async fn create_database(server: &MySqlConnectOptions, name: &str) -> Result<()> {
     within(DEADLINE, async {
         let mut conn = server.connect().await?;
         execute(&mut conn, format!("CREATE DATABASE {name}")).await?;
@@ -51,7 +51,7 @@ pub(crate) async fn create_database(server: &MySqlConnectOptions, name: &str) ->
 }
 
 /// Ends the database's connections first, since a transaction left open would block the drop.
-pub(crate) async fn drop_database(server: &MySqlConnectOptions, name: &str) -> sqlx::Result<()> {
+pub(crate) async fn drop_database(server: &MySqlConnectOptions, name: &str) -> Result<()> {
     within(DEADLINE, async {
         let (mut conn, mut attempt) = (server.connect().await?, 1);
         let connected =
@@ -63,8 +63,8 @@ pub(crate) async fn drop_database(server: &MySqlConnectOptions, name: &str) -> s
             }
             let sql = format!("SET lock_wait_timeout = 1; DROP DATABASE IF EXISTS {name}");
             match execute(&mut conn, sql).await {
-                Err(error) if fault::is_conflict(&error) && attempt < DROP_ATTEMPTS => attempt += 1,
-                result => return result.and(conn.close().await),
+                Err(error) if error.is_conflict() && attempt < DROP_ATTEMPTS => attempt += 1,
+                result => return result.and(conn.close().await.map_err(super::Error::Sql)),
             }
         }
     })
@@ -72,10 +72,7 @@ pub(crate) async fn drop_database(server: &MySqlConnectOptions, name: &str) -> s
 }
 
 /// The topic's messages that `conn` sees, each once however many groups have a copy.
-pub(crate) async fn stored(
-    conn: &mut MySqlConnection,
-    topic: &str,
-) -> sqlx::Result<Vec<StoredMessage>> {
+pub(crate) async fn stored(conn: &mut MySqlConnection, topic: &str) -> Result<Vec<StoredMessage>> {
     let sql = format!(
         "SELECT id, {PAYLOAD}, CAST(headers AS BINARY), dedup_key, ordering_key, {}, {}
         FROM {BY_ID} WHERE topic = {} ORDER BY id, copy",
@@ -94,19 +91,18 @@ pub(crate) async fn stored(
             execute_at: Micros(get(row, 6)?),
         })
     };
-    let mut messages =
-        fetch(conn, sql).await?.iter().map(read).collect::<sqlx::Result<Vec<_>>>()?;
+    let mut messages = fetch(conn, sql).await?.iter().map(read).collect::<Result<Vec<_>>>()?;
     messages.dedup_by_key(|message| message.id);
     Ok(messages)
 }
 
 impl Store {
-    pub(crate) async fn committed(&self, topic: &str) -> sqlx::Result<Vec<StoredMessage>> {
+    pub(crate) async fn committed(&self, topic: &str) -> Result<Vec<StoredMessage>> {
         self.admin.insist(|conn| Box::pin(stored(conn, topic))).await
     }
 
     /// `groups` says of each whether its dead-letter callbacks will be run.
-    pub(crate) async fn census(&self, groups: &[(GroupId, bool)]) -> sqlx::Result<Census> {
+    pub(crate) async fn census(&self, groups: &[(GroupId, bool)]) -> Result<Census> {
         let all = list(groups.iter().map(|(group, _)| group.0));
         let calling =
             list(groups.iter().filter(|(_, calls)| *calls).map(|(group, _)| group.0).chain([0]));
@@ -141,7 +137,7 @@ impl Store {
         Ok(census)
     }
 
-    pub(crate) async fn topics_without_a_group(&self) -> sqlx::Result<Vec<String>> {
+    pub(crate) async fn topics_without_a_group(&self) -> Result<Vec<String>> {
         let sql = "SELECT DISTINCT topic FROM mq_message WHERE status = 0
             AND topic NOT IN (SELECT topic FROM mq_group WHERE removed = 0) ORDER BY topic";
         let rows = self.admin.insist(|conn| Box::pin(fetch(conn, sql))).await?;
@@ -149,7 +145,7 @@ impl Store {
     }
 
     /// Those already due move too, or later ones would overtake them.
-    pub(crate) async fn bring_forward(&self, by: Duration) -> sqlx::Result<()> {
+    pub(crate) async fn bring_forward(&self, by: Duration) -> Result<()> {
         let sql = format!(
             "UPDATE {BY_ID} SET execute_at = GREATEST({EPOCH}, execute_at - INTERVAL {by} MICROSECOND),
                 expires_at = GREATEST({EPOCH}, expires_at - INTERVAL {by} MICROSECOND)

@@ -10,10 +10,10 @@ use sqlx::Connection;
 use sqlx::mysql::MySqlRow;
 use tokio::time::sleep;
 
-use super::Store;
 use super::connections::connect;
-use super::fault::within;
+use super::error::within;
 use super::sql::{NOW, fetch, fetch_and_last, get, micros, text};
+use super::{Result, Store};
 use crate::Error;
 
 pub(super) const THIS_SERVER: &str = "CAST(CONCAT(@@hostname, ':', @@port) AS BINARY)";
@@ -47,7 +47,7 @@ pub(crate) struct Rivals(HashMap<(u64, String), (i64, Option<Instant>)>);
 
 impl Rivals {
     /// Takes the rows of [`elsewhere`].
-    pub(super) fn observe(&mut self, rows: &[MySqlRow]) -> sqlx::Result<()> {
+    pub(super) fn observe(&mut self, rows: &[MySqlRow]) -> Result<()> {
         let mut seen = HashMap::new();
         for row in rows {
             let (key, expires) = ((get(row, 0)?, text(row, 1)?), get(row, 2)?);

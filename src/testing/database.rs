@@ -70,9 +70,9 @@ impl TestDatabase {
 impl Drop for TestDatabase {
     fn drop(&mut self) {
         // On another thread, because the test's runtime cannot be entered from a destructor.
-        let remove = || {
+        let remove = || -> sqlx::Result<()> {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(drop_database(&self.server, &self.name))
+            Ok(runtime.block_on(drop_database(&self.server, &self.name))?)
         };
         if let Ok(Err(error)) = std::thread::scope(|scope| scope.spawn(remove).join()) {
             tracing::warn!(%error, name = self.name, "a test database was left behind");

@@ -51,7 +51,7 @@ pub fn dead_letter<T: Encode>(
     reason: impl Into<String>,
 ) -> Result<DeadLetter, Error> {
     let unencodable =
-        |error| Error::InvalidInput(format!("the payload cannot be written as JSON: {error}"));
+        |error| Error::invalid(format!("the payload cannot be written as JSON: {error}"));
     Ok(DeadLetter {
         payload: payload.to_payload().map_err(unencodable)?,
         reason: reason.into(),

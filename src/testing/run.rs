@@ -44,6 +44,12 @@ pub enum NotIdle {
     Database(#[from] sqlx::Error),
 }
 
+impl From<crate::store::Error> for NotIdle {
+    fn from(error: crate::store::Error) -> Self {
+        Self::Database(error.into())
+    }
+}
+
 /// Waits until the queue's subscriptions have nothing due and nothing running, for at most `bound`.
 ///
 /// That covers messages that handlers send, and dead-letter callbacks. It does not wait for a delay

@@ -57,8 +57,7 @@ pub async fn sent_in<T: Decode>(
 
 fn decode<T: Decode>(stored: StoredMessage) -> Result<SentMessage<T>, Error> {
     let id = stored.id;
-    let undecodable =
-        |error| Error::InvalidInput(format!("message {id} cannot be decoded: {error}"));
+    let undecodable = |error| Error::invalid(format!("message {id} cannot be decoded: {error}"));
     let headers = stored.headers.as_deref().map(serde_json::from_str).transpose();
     Ok(SentMessage {
         payload: T::from_payload(stored.payload).map_err(undecodable)?,

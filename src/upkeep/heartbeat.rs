@@ -31,7 +31,8 @@ impl Contact {
 
 pub(super) async fn run(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>) {
     let (instance, mut changes) = (&subscriptions.instance, subscriptions.consuming());
-    let (pulse, stuck_timeout) = (instance.pulses.add("heartbeat"), instance.config.stuck_timeout);
+    let (runner, stuck_timeout) =
+        (instance.monitor.runner("heartbeat", ""), instance.config.stuck_timeout);
     let mut rivals = Rivals::default();
     loop {
         let began = Instant::now();
@@ -42,7 +43,7 @@ pub(super) async fn run(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>
             // Our locks mean nothing on the other server, so claims stop at once.
             instance.renew(began);
         }
-        if pulse.check(beat).await.is_some() {
+        if runner.attempt(async { beat }).await.is_some() {
             // A tenth short, so that we give up our claims before anyone may take them.
             instance.renew(began + stuck_timeout * 9 / 10);
             contact.record(stuck_timeout);

@@ -7,27 +7,27 @@ use tokio::time::sleep;
 use super::heartbeat::Contact;
 use crate::consume::{Hold, Instance, Subscriptions};
 use crate::limits::fitting;
-use crate::pulse::Throttle;
-use crate::store::{Fence, GroupId, Stray};
+use crate::store::{self, Fence, GroupId, Stray};
+use crate::throttle::Throttle;
 
 const BATCH_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 8 << 20;
 
 pub(super) async fn run(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>) {
     let instance = &subscriptions.instance;
-    let (pulse, log) = (instance.pulses.add("stuck-message reset"), Throttle::default());
+    let (runner, log) = (instance.monitor.runner("stuck-message reset", ""), Throttle::default());
     let interval = instance.config.heartbeat().min(std::time::Duration::from_secs(1));
     let mut next_check = tokio::time::Instant::now();
     loop {
         sleep(interval).await;
         if next_check <= tokio::time::Instant::now() {
             next_check = tokio::time::Instant::now() + instance.config.heartbeat();
-            pulse.check(cancel_lost(instance).await).await;
+            runner.attempt(cancel_lost(instance)).await;
         }
-        pulse.check(instance.store.end_lasting_claims().await).await;
+        runner.attempt(instance.store.end_lasting_claims()).await;
         loop {
             let others = contact.is_unbroken(instance.config.stuck_timeout);
-            let Some(reset) = pulse.check(reset_once(&subscriptions, others).await).await else {
+            let Some(reset) = runner.attempt(reset_once(&subscriptions, others)).await else {
                 break;
             };
             if reset.messages > 0
@@ -52,7 +52,7 @@ struct Reset {
 }
 
 /// Resets one batch: our own claims whose reply was lost and, if `others`, those of dead instances.
-async fn reset_once(subscriptions: &Subscriptions, others: bool) -> sqlx::Result<Reset> {
+async fn reset_once(subscriptions: &Subscriptions, others: bool) -> store::Result<Reset> {
     let instance = &subscriptions.instance;
     let by_group = subscriptions.by_group();
     let groups: Vec<GroupId> = by_group.keys().copied().collect();
@@ -73,7 +73,7 @@ async fn strays(
     instance: &Instance,
     groups: &[GroupId],
     others: bool,
-) -> sqlx::Result<(Vec<Stray>, bool)> {
+) -> store::Result<(Vec<Stray>, bool)> {
     let held: Vec<u64> = instance.tokens.iter().map(|token| *token).collect();
     let mut strays = instance.store.strays(groups, instance.id, &held, others, BATCH_ROWS).await?;
     let found = strays.len();
@@ -86,7 +86,7 @@ async fn strays(
 }
 
 /// Cancels handlers whose messages another instance has taken.
-async fn cancel_lost(instance: &Instance) -> sqlx::Result<()> {
+async fn cancel_lost(instance: &Instance) -> store::Result<()> {
     let claims: Vec<Fence> = instance.long_runs.iter().map(|run| *run.key()).collect();
     for fence in instance.store.lost_claims(&claims).await? {
         if let Some(run) = instance.long_runs.get(&fence) {

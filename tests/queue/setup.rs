@@ -18,7 +18,7 @@ async fn many_instances_migrate_at_once_and_leave_other_tables_alone() {
     for result in join_all((0..12).map(|_| migrate(&db.pool))).await {
         result.unwrap();
     }
-    assert_eq!(db.numbers("SELECT version FROM mq_schema").await, [1]);
+    assert_eq!(db.numbers("SELECT version FROM mq_schema").await, [2]);
     let foreign = "SELECT COUNT(*) FROM information_schema.tables
         WHERE table_schema = DATABASE() AND table_name NOT LIKE 'mq\\_%'";
     assert_eq!(db.number(foreign).await, 0);

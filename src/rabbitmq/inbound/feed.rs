@@ -103,7 +103,7 @@ impl Feed {
         for delivery in deliveries {
             match shared.queue.send_all(tx, topic, [delivery::message(delivery)]).await {
                 Err(Error::InvalidInput(reason)) => {
-                    results.push(Err(reason.trim_start_matches("message at index 0: ").to_owned()));
+                    results.push(Err(reason.reason().to_owned()));
                 }
                 one => results.extend(one?.into_iter().map(Ok)),
             }

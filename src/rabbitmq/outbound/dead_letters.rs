@@ -123,7 +123,7 @@ async fn keep(
         let message = delivery::outgoing(payload, headers.chain(envelope.clone()));
         // Through the loan, so that the commit offers it to no handler.
         match shared.queue.send_all(tx.as_sqlx(), &topic, [message]).await {
-            Err(Error::InvalidInput(reason)) => refusal = reason,
+            Err(Error::InvalidInput(reason)) => refusal = reason.reason().to_owned(),
             sent => {
                 let id = sent?.pop().ok_or(sqlx::Error::RowNotFound)?.id;
                 let overflow = if payload.len() < body.len() { body } else { &[] };
@@ -134,7 +134,7 @@ async fn keep(
             }
         }
     }
-    Err(Error::InvalidInput(refusal))
+    Err(Error::invalid(refusal))
 }
 
 /// Leaves out the expiration, and the user id, which the broker takes only from that user.

@@ -44,7 +44,7 @@ pub(crate) fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
 /// For a setting, which is refused at the start and not with each message.
 pub(crate) fn check_short(what: &str, text: &str, least_bytes: usize) -> Result<(), Error> {
     check_bytes(what, text.len(), least_bytes..=MAX_SHORT_STRING_LENGTH)?;
-    short(what, text).map(drop).map_err(|failure| Error::InvalidInput(failure.reason))
+    short(what, text).map(drop).map_err(|failure| Error::invalid(failure.reason))
 }
 
 pub(crate) fn set(headers: &mut FieldTable, name: &'static str, value: &str) {

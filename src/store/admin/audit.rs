@@ -4,6 +4,7 @@ use sqlx::{AssertSqlSafe, Executor, MySqlConnection};
 
 use super::columns::time;
 use crate::records::{AuditEntry, By};
+use crate::store::Result;
 use crate::store::Store;
 use crate::store::sql::{execute, get, micros, string, text};
 
@@ -27,7 +28,7 @@ impl Audit {
         &self,
         conn: &mut MySqlConnection,
         messages: usize,
-    ) -> sqlx::Result<u64> {
+    ) -> Result<u64> {
         if let Some(id) = self.id {
             let add =
                 format!("UPDATE mq_audit SET messages = messages + {messages} WHERE id = {id}");
@@ -45,11 +46,7 @@ impl Audit {
 }
 
 impl Store {
-    pub(crate) async fn audit_log(
-        &self,
-        before: u64,
-        limit: usize,
-    ) -> sqlx::Result<Vec<AuditEntry>> {
+    pub(crate) async fn audit_log(&self, before: u64, limit: usize) -> Result<Vec<AuditEntry>> {
         let sql = format!(
             "SELECT id, {at}, who, why, action, target, messages FROM mq_audit
             WHERE id < {before} ORDER BY id DESC LIMIT {limit}",

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::records::{Filter, Status};
 use crate::store::sql::{get, join, literal, text};
-use crate::store::{GroupId, Kind, Lane, Store, scan};
+use crate::store::{GroupId, Kind, Lane, Result, Store, scan};
 
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
@@ -69,7 +69,7 @@ impl Catalog {
 
 impl Store {
     /// Every topic that has a message, a group or a pause.
-    pub(crate) async fn catalog(&self) -> sqlx::Result<Catalog> {
+    pub(crate) async fn catalog(&self) -> Result<Catalog> {
         let mut catalog = Catalog::default();
         let sql = "SELECT topic, id, name, paused, removed > 0 FROM mq_group
             UNION ALL SELECT topic, 0, '', 1, 0 FROM mq_paused_topic ORDER BY 3";
@@ -108,7 +108,7 @@ impl Store {
     }
 
     /// Those of the lanes that have any row.
-    pub(crate) async fn occupied(&self, lanes: Vec<Lane>) -> sqlx::Result<Vec<Lane>> {
+    pub(crate) async fn occupied(&self, lanes: Vec<Lane>) -> Result<Vec<Lane>> {
         let mut occupied = Vec::new();
         for lanes in lanes.chunks(4000) {
             let asked: Vec<&Lane> = lanes.iter().collect();

@@ -13,7 +13,7 @@ use crate::store::failures::close;
 use crate::store::route::placements;
 use crate::store::rows::{self, Listed};
 use crate::store::sql::{NOW, execute, get, text};
-use crate::store::{GroupId, Kind, Progress, RowId, Store, brief, groups};
+use crate::store::{GroupId, Kind, Progress, Result, RowId, Store, brief, groups};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
@@ -87,7 +87,7 @@ async fn take(
     action: Action,
     ids: &[RowId],
     rest: &str,
-) -> sqlx::Result<Vec<RowId>> {
+) -> Result<Vec<RowId>> {
     let rest = format!("{rest} FOR UPDATE SKIP LOCKED");
     let mut taken = first_batch(&rows::read(conn, "size", ids.to_vec(), &rest).await?)?;
     // A row in a brief claim is running, though its status says pending.
@@ -102,7 +102,7 @@ async fn take(
 
 impl Store {
     /// How many of the rows the action would change.
-    pub(crate) async fn changeable(&self, action: Action, ids: &[RowId]) -> sqlx::Result<usize> {
+    pub(crate) async fn changeable(&self, action: Action, ids: &[RowId]) -> Result<usize> {
         let rest = format!("AND {}", action.allowed());
         let read =
             self.admin.insist(|conn| Box::pin(rows::read(conn, "status", ids.to_vec(), &rest)));
@@ -125,9 +125,7 @@ impl Store {
             Box::pin(async move {
                 if committing.load(Relaxed) {
                     // Not repeated, because a replay that did commit would then run twice.
-                    return Err(sqlx::Error::InvalidArgument(
-                        "the connection broke during the commit".into(),
-                    ));
+                    return Err(crate::store::Error::CommitUnanswered);
                 }
                 execute(conn, "BEGIN").await?;
                 let taken = take(conn, action, ids, rest).await?;
@@ -150,8 +148,8 @@ impl Store {
             })
         });
         let (changed, id) = work.await.map_err(|error| match committing.load(Relaxed) {
-            true => Error::CommitUnknown(error),
-            false => Error::Database(error),
+            true => Error::CommitUnknown(error.into()),
+            false => error.into(),
         })?;
         audit.id = id;
         Ok(changed)
@@ -163,7 +161,7 @@ impl Store {
         conn: &mut MySqlConnection,
         ids: Vec<RowId>,
         name: &str,
-    ) -> sqlx::Result<Vec<RowId>> {
+    ) -> Result<Vec<RowId>> {
         let mut unassigned: BTreeMap<String, Vec<RowId>> = BTreeMap::new();
         let mut targets = Vec::new();
         for row in rows::read(conn, "group_id, topic", ids, "").await? {
@@ -184,7 +182,7 @@ impl Store {
                 String::new()
             };
             let found = rows::read(conn, &rows::details(BATCH_BYTES), ids.clone(), &due).await?;
-            let listed = found.iter().map(Listed::read).collect::<sqlx::Result<_>>()?;
+            let listed = found.iter().map(Listed::read).collect::<Result<_>>()?;
             let rows = rows::load(conn, listed, rows::Purpose::Copy).await?;
             let closed = rows::lock(conn, ids, "status = 4").await?;
 

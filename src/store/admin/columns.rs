@@ -7,7 +7,7 @@ use sqlx::mysql::MySqlRow;
 use crate::limits::fitting;
 use crate::store::failures::LAST_ERROR;
 use crate::store::sql::{EPOCH, get};
-use crate::store::{RowId, rows};
+use crate::store::{Result, RowId, rows};
 use crate::time::Micros;
 
 /// The payloads that one transaction rewrites.
@@ -22,17 +22,17 @@ pub(super) fn optional_micros(column: &str) -> String {
     format!("TIMESTAMPDIFF(MICROSECOND, {EPOCH}, {column})")
 }
 
-pub(super) fn time(row: &MySqlRow, index: usize) -> sqlx::Result<SystemTime> {
+pub(super) fn time(row: &MySqlRow, index: usize) -> Result<SystemTime> {
     Ok(Micros(get(row, index)?).to_system())
 }
 
-pub(super) fn optional_time(row: &MySqlRow, index: usize) -> sqlx::Result<Option<SystemTime>> {
+pub(super) fn optional_time(row: &MySqlRow, index: usize) -> Result<Option<SystemTime>> {
     Ok(get::<Option<i64>>(row, index)?.map(|at| Micros(at).to_system()))
 }
 
 /// From rows of `id, copy, size`, as many as fit in one transaction.
-pub(super) fn first_batch(found: &[MySqlRow]) -> sqlx::Result<Vec<RowId>> {
+pub(super) fn first_batch(found: &[MySqlRow]) -> Result<Vec<RowId>> {
     let sizes = found.iter().map(|row| get::<u32>(row, 2).map(|size| size as usize));
-    let fit = fitting(sizes.collect::<sqlx::Result<Vec<_>>>()?, BATCH_BYTES);
+    let fit = fitting(sizes.collect::<Result<Vec<_>>>()?, BATCH_BYTES);
     rows::ids(&found[..fit])
 }

@@ -11,7 +11,7 @@ use super::Audit;
 use super::columns::first_batch;
 use crate::store::failures::close;
 use crate::store::sql::{NOW, execute, fetch, get, literal, text};
-use crate::store::{GroupId, Kind, Lane, Position, Store, rows};
+use crate::store::{GroupId, Kind, Lane, Position, Result, Store, rows};
 
 const BATCH_ROWS: usize = 1000;
 
@@ -22,7 +22,7 @@ impl Store {
         group: Option<GroupId>,
         paused: bool,
         audit: &Audit,
-    ) -> sqlx::Result<()> {
+    ) -> Result<()> {
         let topic = literal(topic);
         let sql = match group {
             Some(GroupId(id)) => format!("UPDATE mq_group SET paused = {paused} WHERE id = {id}"),
@@ -34,21 +34,21 @@ impl Store {
         self.audited(sql, audit).await.map(drop)
     }
 
-    pub(crate) async fn remove_schedule(&self, name: &str, audit: &Audit) -> sqlx::Result<()> {
+    pub(crate) async fn remove_schedule(&self, name: &str, audit: &Audit) -> Result<()> {
         self.audited(format!("DELETE FROM mq_schedule WHERE name = {}", literal(name)), audit)
             .await
             .map(drop)
     }
 
     /// From this commit on, the group gets no message and makes no claim.
-    pub(crate) async fn mark_removed(&self, group: GroupId, audit: &mut Audit) -> sqlx::Result<()> {
+    pub(crate) async fn mark_removed(&self, group: GroupId, audit: &mut Audit) -> Result<()> {
         let sql =
             format!("UPDATE mq_group SET removed = id, changed_at = {NOW} WHERE id = {}", group.0);
         audit.id = Some(self.audited(sql, audit).await?);
         Ok(())
     }
 
-    async fn audited(&self, sql: String, audit: &Audit) -> sqlx::Result<u64> {
+    async fn audited(&self, sql: String, audit: &Audit) -> Result<u64> {
         let sql = &format!("BEGIN; {sql}");
         self.admin
             .insist(|conn| {
@@ -66,7 +66,7 @@ impl Store {
         topic: &str,
         group: GroupId,
         audit: Option<&Audit>,
-    ) -> sqlx::Result<u64> {
+    ) -> Result<u64> {
         let (topic, mut closed): (Arc<str>, u64) = (topic.into(), 0);
         // The waiting go first, so that no key is passed to them.
         let kinds =
@@ -86,7 +86,7 @@ impl Store {
     }
 
     /// Finishes removals, and forgets each group once nothing of it is left.
-    pub(crate) async fn finish_removals(&self) -> sqlx::Result<()> {
+    pub(crate) async fn finish_removals(&self) -> Result<()> {
         let sql = format!(
             "SELECT id, topic, changed_at < {NOW} - INTERVAL 1 HOUR FROM mq_group WHERE removed > 0"
         );
@@ -111,7 +111,7 @@ async fn close_batch(
     conn: &mut MySqlConnection,
     lane: &Lane,
     audit: Option<&Audit>,
-) -> sqlx::Result<usize> {
+) -> Result<usize> {
     let entries = lane.entries(Position::HEAD);
     let sql = format!(
         "BEGIN; SELECT id, copy, size {entries} ORDER BY lane_at, id LIMIT {BATCH_ROWS} FOR UPDATE SKIP LOCKED"

@@ -8,14 +8,14 @@ use sqlx::{Connection, MySqlPool};
 use crate::store::connections::connect;
 use crate::store::server::Server;
 use crate::store::sql::text;
-use crate::store::{Store, fault, schema};
+use crate::store::{Result, Store, error, schema};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
 impl Store {
     /// For a database that [`open`](Self::open) refused: whether that was for its schema.
-    pub(crate) async fn schema_is_at_fault(pool: &MySqlPool) -> sqlx::Result<bool> {
-        let server_is_fit = fault::within(DEADLINE, async {
+    pub(crate) async fn schema_is_at_fault(pool: &MySqlPool) -> Result<bool> {
+        let server_is_fit = error::within(DEADLINE, async {
             let mut conn = connect(pool).await?;
             let server = Server::inspect(&mut conn).await;
             conn.close().await.map(|()| server.is_ok())
@@ -24,14 +24,14 @@ impl Store {
     }
 
     /// The settings that decide what a crash of the server loses, and its version.
-    pub(crate) async fn durability(&self) -> sqlx::Result<HashMap<String, String>> {
+    pub(crate) async fn durability(&self) -> Result<HashMap<String, String>> {
         let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name IN
             ('version', 'innodb_flush_log_at_trx_commit', 'log_bin', 'sync_binlog', 'read_only')";
         self.query(sql.into()).await?.iter().map(|row| Ok((text(row, 0)?, text(row, 1)?))).collect()
     }
 
     /// Each privilege that the account lacks, with its table. No row is changed.
-    pub(crate) async fn missing_privileges(&self) -> sqlx::Result<Vec<String>> {
+    pub(crate) async fn missing_privileges(&self) -> Result<Vec<String>> {
         let mut missing = Vec::new();
         for (table, column) in schema::tables().zip(schema::first_columns()) {
             let statements = [
@@ -46,10 +46,10 @@ impl Store {
             for (privilege, sql) in statements {
                 // The server checks privileges first, so any other refusal means that it has them.
                 match self.query(format!("EXPLAIN {sql}")).await {
-                    Err(error) if matches!(fault::number(&error), Some(1142 | 1143)) => {
+                    Err(error) if matches!(error.number(), Some(1142 | 1143)) => {
                         missing.push(format!("{privilege} on {table}"));
                     }
-                    Err(error) if fault::is_disconnect(&error) => return Err(error),
+                    Err(error) if error.is_disconnect() => return Err(error),
                     _ => {}
                 }
             }

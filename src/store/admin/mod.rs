@@ -22,9 +22,10 @@ use sqlx::mysql::MySqlRow;
 
 use super::Store;
 use super::sql::fetch;
+use crate::store::Result;
 
 impl Store {
-    async fn query(&self, sql: String) -> sqlx::Result<Vec<MySqlRow>> {
+    async fn query(&self, sql: String) -> Result<Vec<MySqlRow>> {
         self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await
     }
 }

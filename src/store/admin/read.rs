@@ -10,7 +10,7 @@ use crate::records::{Count, Entry, ErrorGroup, GroupState, MessageInfo, Status};
 use crate::store::payloads::PAYLOAD;
 use crate::store::rows::{self, matching};
 use crate::store::sql::{get, list, literal, micros, optional_text, text};
-use crate::store::{Kind, Lane, Position, RowId, Store};
+use crate::store::{Kind, Lane, Position, Result, RowId, Store};
 
 /// How many dead letters are looked at to group them, in all and at least for each lane.
 const ERROR_SAMPLE: usize = 20_000;
@@ -33,7 +33,7 @@ fn entries_sql(condition: &str) -> String {
     )
 }
 
-fn entry(row: &MySqlRow) -> sqlx::Result<Entry> {
+fn entry(row: &MySqlRow) -> Result<Entry> {
     let status = Status::ALL.get(usize::from(get::<u8>(row, 4)?));
     Ok(Entry {
         id: get(row, 0)?,
@@ -61,7 +61,7 @@ fn entry(row: &MySqlRow) -> sqlx::Result<Entry> {
 
 impl Store {
     /// In the order given, leaving out rows that are gone.
-    pub(crate) async fn entries(&self, ids: &[RowId]) -> sqlx::Result<Vec<Entry>> {
+    pub(crate) async fn entries(&self, ids: &[RowId]) -> Result<Vec<Entry>> {
         let Some(condition) = matching(ids.iter().copied()) else {
             return Ok(Vec::new());
         };
@@ -72,9 +72,9 @@ impl Store {
         Ok(ids.iter().filter_map(|id| entries.remove(id)).collect())
     }
 
-    pub(crate) async fn message(&self, id: u64) -> sqlx::Result<Option<MessageInfo>> {
+    pub(crate) async fn message(&self, id: u64) -> Result<Option<MessageInfo>> {
         let rows = self.query(entries_sql(&format!("id = {id}"))).await?;
-        let entries = rows.iter().map(entry).collect::<sqlx::Result<Vec<Entry>>>()?;
+        let entries = rows.iter().map(entry).collect::<Result<Vec<Entry>>>()?;
         let body = self
             .query(format!("SELECT {PAYLOAD}, headers FROM mq_message WHERE id = {id} LIMIT 1"))
             .await?;
@@ -94,7 +94,7 @@ impl Store {
     }
 
     /// The ids of the messages with this deduplication key, in any topic.
-    pub(crate) async fn ids_of_key(&self, key: &str) -> sqlx::Result<Vec<u64>> {
+    pub(crate) async fn ids_of_key(&self, key: &str) -> Result<Vec<u64>> {
         let catalog = self.catalog().await?;
         let topics: Vec<&str> = catalog.topics.keys().map(|topic| &**topic).collect();
         let mut ids = Vec::new();
@@ -110,7 +110,7 @@ impl Store {
         Ok(ids)
     }
 
-    pub(crate) async fn last_id(&self) -> sqlx::Result<u64> {
+    pub(crate) async fn last_id(&self) -> Result<u64> {
         let rows = self.query("SELECT COALESCE(MAX(id), 0) FROM mq_message".into()).await?;
         rows.first().map_or(Ok(0), |row| get(row, 0))
     }
@@ -121,7 +121,7 @@ impl Store {
         topic: &str,
         after: u64,
         last: u64,
-    ) -> sqlx::Result<Vec<RowId>> {
+    ) -> Result<Vec<RowId>> {
         let sql = format!(
             "SELECT id, MIN(copy) FROM mq_message FORCE INDEX (PRIMARY)
             WHERE id > {after} AND id <= {last} AND topic = {} GROUP BY id ORDER BY id",
@@ -131,7 +131,7 @@ impl Store {
     }
 
     /// Groups the dead letters of each lane. Lanes of one group give separate results.
-    pub(crate) async fn error_groups(&self, lanes: &[Lane]) -> sqlx::Result<Vec<ErrorGroup>> {
+    pub(crate) async fn error_groups(&self, lanes: &[Lane]) -> Result<Vec<ErrorGroup>> {
         let sample = (ERROR_SAMPLE / lanes.len().max(1)).max(LEAST_ERROR_SAMPLE);
         let mut groups = Vec::new();
         for lane in lanes {
@@ -145,8 +145,8 @@ impl Store {
                 entries = lane.entries(Position::HEAD),
             );
             let rows = self.query(sql).await?;
-            let capped = rows.iter().map(|row| get::<u64>(row, 2)).sum::<sqlx::Result<u64>>()?
-                == sample as u64;
+            let capped =
+                rows.iter().map(|row| get::<u64>(row, 2)).sum::<Result<u64>>()? == sample as u64;
             for row in rows {
                 groups.push(ErrorGroup {
                     topic: lane.topic.to_string(),

@@ -7,7 +7,7 @@ use super::Catalog;
 use super::columns::{optional_micros, optional_time, time};
 use crate::records::{Count, InstanceInfo, Minute, ScheduleInfo};
 use crate::store::sql::{NOW, NOW_MICROS, get, join, list, micros, text};
-use crate::store::{GroupId, Kind, Lane, Limits, Position, Store, Tally, flow};
+use crate::store::{GroupId, Kind, Lane, Limits, Position, Result, Store, Tally, flow};
 use crate::time::Micros;
 
 /// The index entries, and the whole rows, that one call reads. The lanes share them.
@@ -29,7 +29,7 @@ pub(crate) struct LaneStats {
 }
 
 impl Store {
-    pub(crate) async fn lane_stats(&self, lanes: Vec<Lane>) -> sqlx::Result<Vec<LaneStats>> {
+    pub(crate) async fn lane_stats(&self, lanes: Vec<Lane>) -> Result<Vec<LaneStats>> {
         let share = |total: usize| total / lanes.len().max(1);
         let (cap, window) = (share(ENTRIES).clamp(1000, 100_000), share(ROWS).clamp(100, 2000));
         let count = |lane: &Lane, condition: &str| {
@@ -78,11 +78,11 @@ impl Store {
         Ok(stats)
     }
 
-    pub(crate) async fn limits(&self) -> sqlx::Result<HashMap<GroupId, Limits>> {
+    pub(crate) async fn limits(&self) -> Result<HashMap<GroupId, Limits>> {
         self.admin.insist(|conn| Box::pin(flow::stored(conn, "TRUE"))).await
     }
 
-    pub(crate) async fn schedules(&self) -> sqlx::Result<Vec<ScheduleInfo>> {
+    pub(crate) async fn schedules(&self) -> Result<Vec<ScheduleInfo>> {
         let sql = format!(
             "SELECT name, topic, rule, zone, catch_up, {last}, {next}, next_at < {NOW} - INTERVAL 1 MINUTE
             FROM mq_schedule ORDER BY name",
@@ -104,7 +104,7 @@ impl Store {
         self.query(sql).await?.iter().map(read).collect()
     }
 
-    pub(crate) async fn last_hour(&self) -> sqlx::Result<HashMap<GroupId, Tally>> {
+    pub(crate) async fn last_hour(&self) -> Result<HashMap<GroupId, Tally>> {
         let sql = format!(
             "SELECT group_id, CAST(SUM(done) AS UNSIGNED), CAST(SUM(failed) AS UNSIGNED) FROM mq_minute
             WHERE minute > {NOW} - INTERVAL 1 HOUR GROUP BY group_id"
@@ -119,11 +119,7 @@ impl Store {
     }
 
     /// The last `count` minutes of these groups together, oldest first and with no gaps.
-    pub(crate) async fn minutes(
-        &self,
-        groups: &[GroupId],
-        count: u32,
-    ) -> sqlx::Result<Vec<Minute>> {
+    pub(crate) async fn minutes(&self, groups: &[GroupId], count: u32) -> Result<Vec<Minute>> {
         const MINUTE: i64 = 60_000_000;
         let sql = format!(
             "SELECT {minute}, CAST(SUM(done) AS UNSIGNED), CAST(SUM(failed) AS UNSIGNED), MAX(lag_ms) FROM mq_minute
@@ -146,7 +142,7 @@ impl Store {
         Ok((0..i64::from(count)).rev().map(minute).collect())
     }
 
-    pub(crate) async fn instances(&self, catalog: &Catalog) -> sqlx::Result<Vec<InstanceInfo>> {
+    pub(crate) async fn instances(&self, catalog: &Catalog) -> Result<Vec<InstanceInfo>> {
         let mut names = HashMap::new();
         for (topic, entry) in &catalog.topics {
             let live = entry.groups.iter().filter(|group| !group.removed);

@@ -4,7 +4,7 @@ use super::Catalog;
 use super::columns::error_pattern;
 use crate::records::{Cursor, Filter};
 use crate::store::sql::{datetime, get, join, list, literal};
-use crate::store::{Lane, RowId, Store};
+use crate::store::{Lane, Result, RowId, Store};
 use crate::time::Micros;
 
 /// The most index entries that one step reads, unless it is asked for more matches than that allows.
@@ -27,7 +27,7 @@ pub(crate) struct Walk {
 }
 
 impl Store {
-    pub(crate) async fn walk(&self, filter: &Filter, cursor: Option<Cursor>) -> sqlx::Result<Walk> {
+    pub(crate) async fn walk(&self, filter: &Filter, cursor: Option<Cursor>) -> Result<Walk> {
         let catalog = self.catalog().await?;
         let indexed = filter.topic.is_some() || filter.group.is_some() || filter.status.is_some();
         let lanes = match indexed && filter.id.is_none() {
@@ -39,7 +39,7 @@ impl Store {
     }
 
     /// Returns up to `wanted` more matches, and perhaps none.
-    pub(crate) async fn step(&self, walk: &mut Walk, wanted: usize) -> sqlx::Result<Vec<RowId>> {
+    pub(crate) async fn step(&self, walk: &mut Walk, wanted: usize) -> Result<Vec<RowId>> {
         let sources = walk.lanes.as_ref().map_or(1, Vec::len).max(1);
         walk.stride = walk.stride.min(STEP_ROWS / sources).max(wanted + 1);
         let (stride, condition) = (walk.stride, &walk.condition);

@@ -5,7 +5,7 @@ use sqlx::MySqlConnection;
 use super::TopicGroup;
 use crate::store::rows::BY_ID;
 use crate::store::sql::{NOW, execute, fetch, get, string};
-use crate::store::{Kind, Store, failures};
+use crate::store::{Kind, Result, Store, failures};
 
 /// Within the smallest packet limit that start-up accepts.
 const PART_BYTES: usize = 512 << 10;
@@ -22,7 +22,7 @@ impl Store {
         reason: &str,
         properties: &[u8],
         overflow: &[u8],
-    ) -> sqlx::Result<()> {
+    ) -> Result<()> {
         let sql = format!(
             "UPDATE {BY_ID} SET status = 3, group_id = {group}, stage = {ready}, updated_at = {NOW},
                 failures = {failures} WHERE id = {id} AND copy = 0",
@@ -42,10 +42,10 @@ impl Store {
     }
 
     /// The properties and the overflow that [`keep_dead_letter`](Self::keep_dead_letter) stored.
-    pub(crate) async fn envelope(&self, id: u64) -> sqlx::Result<Option<(Vec<u8>, Vec<u8>)>> {
+    pub(crate) async fn envelope(&self, id: u64) -> Result<Option<(Vec<u8>, Vec<u8>)>> {
         let sql = format!("SELECT bytes FROM mq_parcel WHERE message_id = {id} ORDER BY part");
         let rows = self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
-        let parts = rows.iter().map(|row| get(row, 0)).collect::<sqlx::Result<Vec<&[u8]>>>()?;
+        let parts = rows.iter().map(|row| get(row, 0)).collect::<Result<Vec<&[u8]>>>()?;
         Ok(parts.split_first().map(|(properties, body)| (properties.to_vec(), body.concat())))
     }
 }

@@ -11,7 +11,7 @@ use crate::store::sql::{
     EPOCH, NOW, NOW_MICROS, execute, fetch, fetch_and_last, get, list, literal, micros,
     optional_text, string,
 };
-use crate::store::{GroupId, Store};
+use crate::store::{GroupId, Result, Store};
 use crate::time::Micros;
 
 pub(super) const BY_MESSAGE: &str = "mq_journey FORCE INDEX (PRIMARY)";
@@ -60,7 +60,7 @@ pub(crate) struct IncomingReceipt {
 }
 
 impl Forwarded {
-    fn read(row: &MySqlRow) -> sqlx::Result<Self> {
+    fn read(row: &MySqlRow) -> Result<Self> {
         use State::{Closed, Consumed, Dead, Sent, Waiting};
         let state = [Waiting, Sent, Consumed, Dead].get(usize::from(get::<u8>(row, 2)?)).copied();
         let time = |index| get(row, index).map(|at| (at != 0).then(|| Micros(at).to_system()));
@@ -106,7 +106,7 @@ fn select(from: &str) -> String {
 pub(super) async fn read_forwarded(
     conn: &mut MySqlConnection,
     from: String,
-) -> sqlx::Result<Vec<Forwarded>> {
+) -> Result<Vec<Forwarded>> {
     fetch(conn, select(&from)).await?.iter().map(Forwarded::read).collect()
 }
 
@@ -127,7 +127,7 @@ impl Store {
         &self,
         plan: &ForwardPlan,
         ids: &[u64],
-    ) -> sqlx::Result<Vec<Forwarded>> {
+    ) -> Result<Vec<Forwarded>> {
         let mut ids = ids.to_vec();
         ids.sort_unstable();
         let (ids, topic) = (&ids, &plan.announce_on.as_ref().map_or("NULL".into(), literal));
@@ -153,7 +153,7 @@ impl Store {
         &self,
         records: &[&Forwarded],
         timeout: Option<Duration>,
-    ) -> sqlx::Result<()> {
+    ) -> Result<()> {
         let Some(first) = records.first() else { return Ok(()) };
         let due =
             timeout.map(|span| format!("{NOW} + INTERVAL {} MICROSECOND", Micros::span(span)));
@@ -173,7 +173,7 @@ impl Store {
         &self,
         incoming: &[IncomingReceipt],
         announce: impl Fn(&Forwarded) -> Vec<u8> + Sync,
-    ) -> sqlx::Result<()> {
+    ) -> Result<()> {
         if incoming.is_empty() {
             return Ok(());
         }
@@ -207,7 +207,7 @@ impl Store {
         &self,
         topic_group: &TopicGroup,
         id: u64,
-    ) -> sqlx::Result<Option<Forwarded>> {
+    ) -> Result<Option<Forwarded>> {
         let work = self.admin.insist(|conn| {
             Box::pin(async move {
                 let group = topic_group.id(conn).await?.0;
@@ -227,7 +227,7 @@ impl Store {
         topic_group: &TopicGroup,
         after: u64,
         limit: usize,
-    ) -> sqlx::Result<Vec<u64>> {
+    ) -> Result<Vec<u64>> {
         let work = self.admin.insist(|conn| {
             Box::pin(async move {
                 let sql = format!(

@@ -13,6 +13,7 @@ use sqlx::MySqlConnection;
 use super::sql::{execute, fetch, list, literal, text};
 use super::{GroupId, Store, groups};
 use crate::limits::split;
+use crate::store::Result;
 
 /// One group of one topic, by name, because a group that is removed and made anew has a new id.
 #[derive(Clone, Debug)]
@@ -23,7 +24,7 @@ pub(crate) struct TopicGroup {
 
 impl TopicGroup {
     /// [`GroupId::NONE`] if the group has been removed.
-    async fn id(&self, conn: &mut MySqlConnection) -> sqlx::Result<GroupId> {
+    async fn id(&self, conn: &mut MySqlConnection) -> Result<GroupId> {
         let groups = groups::named(conn, &self.topic).await?;
         let ours = groups.iter().find(|group| group.name == self.group);
         Ok(ours.map_or(GroupId::NONE, |group| group.id))
@@ -33,7 +34,7 @@ impl TopicGroup {
 impl Store {
     /// The database's name alone would not do: two servers can each have an `app`, and one that is
     /// made anew hands out its ids again.
-    pub(crate) async fn origin(&self) -> sqlx::Result<String> {
+    pub(crate) async fn origin(&self) -> Result<String> {
         let sql = format!(
             "INSERT IGNORE INTO mq_origin (id, name) VALUES (1, CONCAT(DATABASE(), '-{:016x}'));
             SELECT name FROM mq_origin WHERE id = 1",
@@ -48,7 +49,7 @@ impl Store {
         &self,
         conn: &mut MySqlConnection,
         messages: &[(String, Vec<u8>)],
-    ) -> sqlx::Result<()> {
+    ) -> Result<()> {
         let size = |(_, payload): &(String, Vec<u8>)| 2 * payload.len() + 300;
         for part in split(messages, size, self.server.batch_bytes(), |count| count) {
             let row =

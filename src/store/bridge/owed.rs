@@ -13,7 +13,7 @@ use super::TopicGroup;
 use crate::records::Status;
 use crate::store::failures::LAST_ERROR;
 use crate::store::sql::{Hex, execute, fetch, get, list, literal, micros, text};
-use crate::store::{GroupId, Store};
+use crate::store::{GroupId, Result, Store};
 use crate::time::Micros;
 
 const PAGE: usize = 500;
@@ -48,7 +48,7 @@ pub(crate) struct OwedReceipt {
 }
 
 impl OwedReceipt {
-    fn read(row: &MySqlRow) -> sqlx::Result<Self> {
+    fn read(row: &MySqlRow) -> Result<Self> {
         let status = get::<Option<u8>>(row, 9)?;
         Ok(Self {
             id: get(row, 0)?,
@@ -77,7 +77,7 @@ impl OwedReceipt {
 }
 
 /// `rest` follows `FROM mq_receipt`.
-async fn read(conn: &mut MySqlConnection, rest: &str) -> sqlx::Result<Vec<OwedReceipt>> {
+async fn read(conn: &mut MySqlConnection, rest: &str) -> Result<Vec<OwedReceipt>> {
     let sql = format!(
         "SELECT r.message_id, r.group_id, r.receipt_id, r.reply_to, r.topic, r.resend,
             r.resend > r.revived, r.told_dead, (SELECT name FROM mq_group g WHERE g.id = r.group_id),
@@ -91,7 +91,7 @@ async fn read(conn: &mut MySqlConnection, rest: &str) -> sqlx::Result<Vec<OwedRe
 }
 
 /// The primary key in the first three columns, as a JSON array.
-fn key(row: &MySqlRow) -> sqlx::Result<String> {
+fn key(row: &MySqlRow) -> Result<String> {
     let (id, group, receipt_id): (u64, u32, &[u8]) = (get(row, 0)?, get(row, 1)?, get(row, 2)?);
     Ok(format!("[{id},{group},\"{}\"]", Hex(receipt_id)))
 }
@@ -115,7 +115,7 @@ impl Store {
         topic_group: &TopicGroup,
         topic: &str,
         mut requests: Vec<ReceiptRequest>,
-    ) -> sqlx::Result<()> {
+    ) -> Result<()> {
         if requests.is_empty() {
             return Ok(());
         }
@@ -144,14 +144,14 @@ impl Store {
     }
 
     /// The oldest rows of which nothing has been told, which are the likeliest to ripen next.
-    pub(crate) async fn oldest_owed(&self) -> sqlx::Result<Vec<OwedReceipt>> {
+    pub(crate) async fn oldest_owed(&self) -> Result<Vec<OwedReceipt>> {
         let rest =
             format!("FORCE INDEX (by_told) WHERE told_dead = 0 ORDER BY message_id LIMIT {PAGE}");
         self.work.run(|conn| Box::pin(read(conn, &rest))).await
     }
 
     /// One page of all rows, and the message id at which the next begins: 0 after the last.
-    pub(crate) async fn owed_from(&self, first: u64) -> sqlx::Result<(Vec<OwedReceipt>, u64)> {
+    pub(crate) async fn owed_from(&self, first: u64) -> Result<(Vec<OwedReceipt>, u64)> {
         let rest = format!(
             "FORCE INDEX (PRIMARY) WHERE message_id >= {first} ORDER BY message_id LIMIT {PAGE}"
         );
@@ -162,7 +162,7 @@ impl Store {
     }
 
     /// The resend that `owed` shows has had its effect.
-    pub(crate) async fn mark_revived(&self, owed: &OwedReceipt) -> sqlx::Result<()> {
+    pub(crate) async fn mark_revived(&self, owed: &OwedReceipt) -> Result<()> {
         let sql = format!(
             "UPDATE {} SET r.revived = GREATEST(r.revived, {})",
             listed([owed]),
@@ -176,7 +176,7 @@ impl Store {
         &self,
         rows: &[OwedReceipt],
         write: impl Fn(&OwedReceipt) -> Vec<u8> + Send,
-    ) -> sqlx::Result<usize> {
+    ) -> Result<usize> {
         let work = self.work.run(|conn| {
             Box::pin(async move {
                 let sql = format!(
@@ -185,7 +185,7 @@ impl Store {
                     list(rows.iter().map(|row| row.id)),
                 );
                 let locked = fetch(conn, sql).await?;
-                let locked = locked.iter().map(key).collect::<sqlx::Result<HashSet<_>>>()?;
+                let locked = locked.iter().map(key).collect::<Result<HashSet<_>>>()?;
                 // Read anew under the lock, since a resend may have revived a message meanwhile.
                 let ids = list(rows.iter().map(|row| row.id));
                 let mut ripe = read(conn, &format!("FORCE INDEX (PRIMARY) WHERE message_id IN ({ids})")).await?;

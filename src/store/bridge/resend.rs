@@ -12,7 +12,7 @@ use crate::records::By;
 use crate::store::admin::again;
 use crate::store::rows::{self, BY_ID};
 use crate::store::sql::{NOW, execute, fetch, string};
-use crate::store::{Audit, GroupId, RowId, Store};
+use crate::store::{Audit, GroupId, Result, RowId, Store};
 use crate::time::Micros;
 
 const BATCH: usize = 200;
@@ -23,7 +23,7 @@ async fn lock_message(
     id: u64,
     group: GroupId,
     condition: &str,
-) -> sqlx::Result<Vec<RowId>> {
+) -> Result<Vec<RowId>> {
     let sql = format!(
         "SELECT id, copy FROM {BY_ID} WHERE id = {id} AND group_id = {} AND {condition}
         FOR UPDATE SKIP LOCKED",
@@ -32,11 +32,7 @@ async fn lock_message(
     rows::ids(&fetch(conn, sql).await?)
 }
 
-async fn set(
-    conn: &mut MySqlConnection,
-    record: &Forwarded,
-    assignments: &str,
-) -> sqlx::Result<()> {
+async fn set(conn: &mut MySqlConnection, record: &Forwarded, assignments: &str) -> Result<()> {
     let sql = format!("UPDATE {BY_MESSAGE} SET {assignments} WHERE {}", record.key());
     execute(conn, sql).await.map(drop)
 }
@@ -47,7 +43,7 @@ impl Store {
         &self,
         topic_group: &TopicGroup,
         span: Duration,
-    ) -> sqlx::Result<bool> {
+    ) -> Result<bool> {
         let work = self.work.run(|conn| {
             Box::pin(async move {
                 let sql = format!(
@@ -68,7 +64,7 @@ impl Store {
         topic_group: &TopicGroup,
         max_republishes: u32,
         announce: impl Fn(&Forwarded) -> Vec<u8> + Sync,
-    ) -> sqlx::Result<bool> {
+    ) -> Result<bool> {
         let announce = &announce;
         let work = self.work.run(|conn| {
             Box::pin(async move {
@@ -97,7 +93,7 @@ impl Store {
         topic_group: &TopicGroup,
         id: u64,
         by: &By,
-    ) -> sqlx::Result<bool> {
+    ) -> Result<bool> {
         let edit = Edit {
             action: "resend",
             unless: &[State::Consumed],
@@ -115,7 +111,7 @@ impl Store {
         topic_group: &TopicGroup,
         id: u64,
         by: &By,
-    ) -> sqlx::Result<bool> {
+    ) -> Result<bool> {
         let reason = string(&format!("closed by {}: {}", by.who, by.why));
         let edit = Edit {
             action: "close",
@@ -133,7 +129,7 @@ impl Store {
         id: u64,
         by: &By,
         edit: &Edit<'_>,
-    ) -> sqlx::Result<bool> {
+    ) -> Result<bool> {
         let target = format!("journey of message {id} in group {:?}", topic_group.group);
         let audit = &Audit::new(by, edit.action, target);
         let work = self.admin.insist(|conn| {
@@ -176,7 +172,7 @@ async fn chase(
     conn: &mut MySqlConnection,
     record: &mut Forwarded,
     max_republishes: u32,
-) -> sqlx::Result<()> {
+) -> Result<()> {
     let message = lock_message(conn, record.id, record.group, "status = 2").await?;
     if message.is_empty() {
         // The forwarder or an operator has it, so no verdict is due yet.

@@ -145,12 +145,10 @@ async fn insert(
 
 /// The library names a refused message by its place in the batch.
 fn name_the_line(error: Error, line_numbers: &[u64]) -> Problem {
-    let text = error.to_string();
-    let named = text.strip_prefix("message at index ").and_then(|rest| {
-        let (index, what) = rest.split_once(": ")?;
-        Some(bad_line(*line_numbers.get(index.parse::<usize>().ok()?)?, what))
-    });
-    named.unwrap_or_else(|| error.into())
+    match (&error, error.index().and_then(|index| line_numbers.get(index))) {
+        (Error::InvalidInput(invalid), Some(line)) => bad_line(*line, invalid.reason()),
+        _ => error.into(),
+    }
 }
 
 impl Summary {

@@ -1,20 +1,22 @@
 //! Creating the tables, and checking that they are ours.
 
+mod migration;
+
 use std::time::Duration;
 
 use sqlx::{Connection, MySqlConnection, MySqlPool};
 
 use super::connections::connect;
-use super::fault::{self, within};
+use super::error::within;
 use super::server::Server;
-use super::sql::{execute, fetch, get, text};
+use super::sql::{fetch, get, text};
 use crate::Error;
+use crate::store::Result;
 
 /// The text of `init.sql`, which [`migrate`] applies.
-pub const INIT_SQL: &str = include_str!("../../init.sql");
-const VERSION: u64 = 1;
+pub const INIT_SQL: &str = include_str!("../../../init.sql");
+const VERSION: u64 = 2;
 const DEADLINE: Duration = Duration::from_secs(60);
-const ATTEMPTS: u32 = 5;
 
 const NO_DATABASE: u16 = 1046;
 const NO_SUCH_COLUMN: u16 = 1054;
@@ -37,16 +39,7 @@ const NO_SUCH_TABLE: u16 = 1146;
 /// [`Error::Unsupported`] if the server would break a promise, or if the schema is damaged, foreign,
 /// or of a later release that this one cannot work with. A later schema is never changed.
 pub async fn migrate(pool: &MySqlPool) -> Result<(), Error> {
-    let mut attempt = 1;
-    loop {
-        match inspect(pool, true).await {
-            // Instances that start together can meet in the server's data dictionary.
-            Err(Error::Database(error)) if fault::is_conflict(&error) && attempt < ATTEMPTS => {
-                attempt += 1;
-            }
-            result => return result.map(drop),
-        }
-    }
+    inspect(pool, true).await.map(drop)
 }
 
 pub(super) async fn check(pool: &MySqlPool) -> Result<Server, Error> {
@@ -58,7 +51,7 @@ async fn inspect(pool: &MySqlPool, create: bool) -> Result<Server, Error> {
         let mut conn = connect(pool).await?;
         let result = inspect_on(&mut conn, create).await;
         let _ = conn.close().await;
-        Ok(result)
+        Ok::<_, super::Error>(result)
     })
     .await?
 }
@@ -67,8 +60,8 @@ async fn inspect_on(conn: &mut MySqlConnection, create: bool) -> Result<Server, 
     let server = Server::inspect(conn).await?;
     let missing = match find_missing(conn).await? {
         // Creating one table of a finished schema would hide that its rows are lost.
-        Some(Missing::Schema) if create => {
-            execute(conn, format!("SET autocommit = 1; {INIT_SQL}")).await?;
+        Some(Missing::Schema | Missing::Migration) if create => {
+            migration::apply(conn).await?;
             find_missing(conn).await?
         }
         missing => missing,
@@ -79,6 +72,10 @@ async fn inspect_on(conn: &mut MySqlConnection, create: bool) -> Result<Server, 
             "the queue's tables are missing: call `reliable_mq::migrate`, run `reliable-mq migrate`, \
             or apply init.sql".into(),
         ),
+        Some(Missing::Migration) => refuse(
+            "the queue's tables are those of release 0.1: call `reliable_mq::migrate`, or run \
+            `reliable-mq migrate`".into(),
+        ),
         Some(Missing::Table(table)) => refuse(format!(
             "table {table} is missing: grant this account SELECT, INSERT, UPDATE and DELETE on it, \
             restore it, or apply init.sql to make it anew"
@@ -88,6 +85,7 @@ async fn inspect_on(conn: &mut MySqlConnection, create: bool) -> Result<Server, 
 
 enum Missing {
     Schema,
+    Migration,
     Table(&'static str),
 }
 
@@ -95,7 +93,7 @@ async fn find_missing(conn: &mut MySqlConnection) -> Result<Option<Missing>, Err
     // The version is written last, so once it is seen, a listing made afterwards is complete.
     let version = match fetch(conn, "SELECT MAX(version) FROM mq_schema").await {
         Ok(rows) => rows.first().map_or(Ok(None), |row| get::<Option<u64>>(row, 0)),
-        Err(error) => match fault::number(&error) {
+        Err(error) => match error.number() {
             Some(NO_DATABASE) => {
                 return refuse("the connection names no database: add one to its URL".into());
             }
@@ -106,6 +104,9 @@ async fn find_missing(conn: &mut MySqlConnection) -> Result<Option<Missing>, Err
     };
     let present = list_tables(conn).await?;
     let Some(version) = version? else { return Ok(Some(Missing::Schema)) };
+    if version < VERSION {
+        return Ok(Some(Missing::Migration));
+    }
     if version != VERSION && !admits_this_release(conn, version).await? {
         return refuse(format!(
             "the schema has version {version}, but this release of reliable-mq knows version \
@@ -117,12 +118,12 @@ async fn find_missing(conn: &mut MySqlConnection) -> Result<Option<Missing>, Err
 
 /// A later schema can say which is the oldest version whose code still works on it, in a column that
 /// it adds to `mq_schema`. Then old instances can restart during a rolling deploy, or after a rollback.
-async fn admits_this_release(conn: &mut MySqlConnection, version: u64) -> sqlx::Result<bool> {
+async fn admits_this_release(conn: &mut MySqlConnection, version: u64) -> Result<bool> {
     let sql = format!(
         "SELECT 1 FROM mq_schema WHERE version = {version} AND {VERSION} BETWEEN usable_from AND version"
     );
     match fetch(conn, sql).await {
-        Err(error) if fault::number(&error) == Some(NO_SUCH_COLUMN) => Ok(false),
+        Err(error) if error.number() == Some(NO_SUCH_COLUMN) => Ok(false),
         rows => Ok(!rows?.is_empty()),
     }
 }
