@@ -47,11 +47,8 @@ pub(super) fn dead_letter(subscription: &Subscription, row: Row) -> DeadLetter {
 }
 
 fn headers(row: &Row) -> Result<Headers, Failure> {
-    let Some(json) = &row.content.headers else {
-        return Ok(Headers::new());
-    };
-    serde_json::from_str(json)
-        .map_err(|error| format!("the headers are not a JSON object of strings: {error}").into())
+    crate::headers::parse(row.content.headers.as_deref())
+        .map_err(|error| format!("the headers are not a JSON object: {error}").into())
 }
 
 fn key(bytes: &Option<Vec<u8>>) -> Option<String> {

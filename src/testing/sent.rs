@@ -58,13 +58,12 @@ pub async fn sent_in<T: Decode>(
 fn decode<T: Decode>(stored: StoredMessage) -> Result<SentMessage<T>, Error> {
     let id = stored.id;
     let undecodable = |error| Error::invalid(format!("message {id} cannot be decoded: {error}"));
-    let headers = stored.headers.as_deref().map(serde_json::from_str).transpose();
     Ok(SentMessage {
         payload: T::from_payload(stored.payload).map_err(undecodable)?,
         id,
         dedup_key: stored.dedup_key,
         ordering_key: stored.ordering_key,
-        headers: headers.map_err(undecodable)?.unwrap_or_default(),
+        headers: crate::headers::parse(stored.headers.as_deref()).map_err(undecodable)?,
         execute_at: stored.execute_at.to_system(),
         delay: stored.execute_at.since(stored.created_at),
     })

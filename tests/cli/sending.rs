@@ -15,7 +15,7 @@ async fn sent(f: &Fixture, topic: &str) -> Vec<SentMessage<Raw>> {
 #[tokio::test]
 async fn files_as_people_save_them_keep_each_lines_bytes() {
     let f = Fixture::new().await;
-    let (a, b) = (r#" {"b": 1.10, "a": "é\u00e9😀"} "#, "[1e999,\t12345678901234567890123]");
+    let (a, b) = (r#" {"b": 1.10, "a": "é\u00e9😀"} "#, "[1e299,\t12345678901234567890123]");
     let utf16 =
         format!("\u{feff}{a}\r\n{b}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
     for (name, input) in [
@@ -52,6 +52,9 @@ async fn a_bad_line_is_named_and_nothing_is_sent() {
         ("", late.into_bytes(), "line 2502: not JSON at column 8, near `{\"é\": nope}`"),
         ("", b"{\n  \"a\": 1\n}".to_vec(), "jq -c"),
         ("", b"1\n\"caf\xe9\"\n".to_vec(), "line 2: byte 5 is not UTF-8"),
+        ("", b"1\n[1e999]".to_vec(), "line 2: no handler could decode it"),
+        ("", br#"{"a": "\ud800"}"#.to_vec(), "line 1: no handler could decode it"),
+        ("", ("[".repeat(128) + &"]".repeat(128)).into_bytes(), "recursion limit"),
         ("", long(PAYLOAD_BYTES + 1), "line 3: the payload has 4194305 bytes"),
         ("", long(PAYLOAD_BYTES + 100), "line 3: a payload has at most"),
         ("--dedup-key {id}", b"{\"id\":1}\n{\"id\":null}".to_vec(), "line 2: the key needs"),

@@ -20,6 +20,7 @@ mod locks;
 mod model;
 mod ordering;
 mod outages;
+mod payloads;
 mod priorities;
 mod purge;
 mod retries;

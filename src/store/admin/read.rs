@@ -85,7 +85,7 @@ impl Store {
             id,
             topic: first.topic,
             payload: get(body, 0)?,
-            headers: serde_json::from_str(&text(body, 1)?).unwrap_or_default(),
+            headers: crate::headers::parse(Some(&text(body, 1)?)).unwrap_or_default(),
             dedup_key: first.dedup_key,
             ordering_key: first.ordering_key,
             created_at: first.created_at,

@@ -6,6 +6,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::IgnoredAny;
 use serde_json::error::Category;
 
+use super::decodable::Decodable;
 use crate::problem::{Exit, Problem, Result};
 
 /// Room for a byte order mark and a line ending, beside the longest payload.
@@ -80,7 +81,7 @@ impl Lines {
 }
 
 fn check(json: &str) -> std::result::Result<(), String> {
-    let Err(error) = serde_json::from_str::<IgnoredAny>(json) else { return Ok(()) };
+    let Err(error) = serde_json::from_str::<Decodable>(json) else { return Ok(()) };
     let cause = error.to_string();
     let cause = cause.split(" at line ").next().unwrap_or_default();
     let column = json.char_indices().take_while(|(at, _)| *at < error.column()).count();
@@ -95,5 +96,8 @@ fn check(json: &str) -> std::result::Result<(), String> {
     };
     let near: String =
         json.chars().skip(column.saturating_sub(NEAR_CHARS)).take(NEAR_CHARS * 2).collect();
-    Err(format!("not JSON at column {column}, near `{near}` ({cause}){advice}"))
+    // The grammar allows more than a handler can read, such as 1e999.
+    let well_formed = serde_json::from_str::<IgnoredAny>(json).is_ok();
+    let verdict = if well_formed { "no handler could decode it" } else { "not JSON" };
+    Err(format!("{verdict} at column {column}, near `{near}` ({cause}){advice}"))
 }

@@ -1,6 +1,7 @@
 //! `send`
 
 mod batch;
+mod decodable;
 mod lines;
 mod template;
 

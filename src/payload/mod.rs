@@ -1,13 +1,15 @@
 //! Turning payloads into bytes and back.
 
-use std::collections::BTreeMap;
+mod depth;
+mod finite;
+
 use std::ops::Deref;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A message's headers, by name.
-pub type Headers = BTreeMap<String, String>;
+use depth::DepthLimit;
+use finite::Finite;
 
 /// A payload that is stored and delivered byte for byte, for encodings other than JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -34,6 +36,8 @@ impl Deref for Raw {
 }
 
 /// A payload that can be sent: any [`Serialize`] type as JSON, or [`Raw`].
+///
+/// A send refuses NaN, infinity, and more than 127 levels of nesting, which no handler would get back.
 #[diagnostic::on_unimplemented(note = "derive `serde::Serialize`, or use `reliable_mq::Raw`")]
 pub trait Encode {
     #[doc(hidden)]
@@ -49,7 +53,11 @@ pub trait Decode: Sized + Send + 'static {
 
 impl<T: Serialize> Encode for T {
     fn to_payload(&self) -> serde_json::Result<Vec<u8>> {
-        serde_json::to_vec(self)
+        let mut json = Vec::with_capacity(128);
+        let mut serializer =
+            serde_json::Serializer::with_formatter(&mut json, DepthLimit::default());
+        self.serialize(Finite::new(&mut serializer))?;
+        Ok(json)
     }
 }
 
