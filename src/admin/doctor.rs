@@ -79,18 +79,21 @@ impl Report {
         let (mut topics, mut groups) = (Vec::new(), Vec::new());
         for stats in all {
             let (topic, waiting) = (&stats.topic, stats.ready + stats.delayed + stats.blocked);
-            match &stats.group {
-                None => topics.push(format!(
-                    "nobody consumes {topic:?}, with {waiting} waiting: check its name"
-                )),
-                Some(group) if stats.instances == 0 => groups.push(format!(
-                    "nobody runs group {group:?} of {topic:?}, with {waiting} waiting: \
-                    start it or remove it"
-                )),
-                Some(group) if stats.paused || stats.topic_paused => groups.push(format!(
-                    "group {group:?} of {topic:?} is paused, with {waiting} waiting"
-                )),
-                Some(_) => {}
+            // Names come with their escapes, which `Debug` would double.
+            let Some(group) = &stats.group else {
+                topics.push(format!(
+                    "nobody consumes \"{topic}\", with {waiting} waiting: check its name"
+                ));
+                continue;
+            };
+            let group = format!("group \"{group}\" of \"{topic}\"");
+            if stats.instances == 0 {
+                groups.push(format!(
+                    "nobody runs {group}, with {waiting} waiting: start it or remove it"
+                ));
+            }
+            if stats.paused || stats.topic_paused {
+                groups.push(format!("{group} is paused, with {waiting} waiting"));
             }
         }
         self.add("topics", Level::Warning, topics, "every topic has a group");

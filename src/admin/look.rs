@@ -1,11 +1,11 @@
 //! Finding and listing messages.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::{Admin, AuditEntry, Cursor, ErrorGroup, Filter, MessageInfo, Page, Status};
+use super::{Admin, AuditEntry, Cursor, Filter, MessageInfo, Page, Status};
 use crate::Error;
 use crate::limits::{self, check_bytes, check_count};
+use crate::store::{Order, Walk};
 
 const LONGEST_PAGE: usize = 1000;
 const LONGEST_SEARCH: Duration = Duration::from_secs(1);
@@ -28,8 +28,8 @@ impl Admin {
 
     /// Up to `limit` matching messages, of at most 1,000. For more, pass the page's `next` as `after`.
     ///
-    /// With a topic, group or status, the latest due time or ending comes first, and messages that
-    /// wait for an ordering key come last. Otherwise the highest id comes first.
+    /// The highest id comes first, or in a list of done or closed messages the latest to end. The pages
+    /// have every message that matches throughout exactly once, whatever the queue does meanwhile.
     ///
     /// ```
     /// # use reliable_mq::admin::{Admin, Filter, Status};
@@ -54,12 +54,13 @@ impl Admin {
         filter.check()?;
         check_count("the limit", limit, 1..=LONGEST_PAGE)?;
         let began = Instant::now();
-        let mut walk = self.store.walk(filter, after).await?;
-        let mut ids = self.store.step(&mut walk, limit).await?;
-        while !walk.finished && ids.len() < limit && began.elapsed() < LONGEST_SEARCH {
-            ids.extend(self.store.step(&mut walk, limit - ids.len()).await?);
+        let mut walk = Walk::new(&self.store.catalog().await?, filter, Order::newest_first(filter));
+        walk.cursor = after;
+        let mut found = self.store.step(&mut walk, limit).await?;
+        while !walk.finished && found.len() < limit && began.elapsed() < LONGEST_SEARCH {
+            found.extend(self.store.step(&mut walk, limit - found.len()).await?);
         }
-        let entries = self.store.entries(&ids).await?;
+        let entries = self.store.entries(&Vec::from_iter(found.iter().map(|it| it.row))).await?;
         Ok(Page { entries, next: walk.cursor.filter(|_| !walk.finished) })
     }
 
@@ -67,23 +68,6 @@ impl Admin {
     pub async fn held_keys(&self, after: Option<Cursor>, limit: usize) -> Result<Page, Error> {
         let filter = Filter { holds_key: true, ..Filter::new().status(Status::Dead) };
         self.list(&filter, after, limit).await
-    }
-
-    /// Dead letters by topic, group and error, the largest lot first.
-    pub async fn dead_by_error(&self) -> Result<Vec<ErrorGroup>, Error> {
-        let lanes = self.store.catalog().await?.lanes(&Filter::new().status(Status::Dead));
-        let mut merged: BTreeMap<_, ErrorGroup> = BTreeMap::new();
-        for found in self.store.error_groups(&self.store.occupied(lanes).await?).await? {
-            let key = (found.topic.clone(), found.group.clone(), found.pattern.clone());
-            let add = |group: &mut ErrorGroup| {
-                group.count = group.count + found.count;
-                group.latest = group.latest.max(found.latest);
-            };
-            merged.entry(key).and_modify(add).or_insert(found);
-        }
-        let mut groups: Vec<ErrorGroup> = merged.into_values().collect();
-        groups.sort_by_key(|group| std::cmp::Reverse(group.count.value));
-        Ok(groups)
     }
 
     /// Up to `limit` changes, of at most 1,000, newest first. For more, pass the last id as `before`.

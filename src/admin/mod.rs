@@ -4,20 +4,23 @@
 mod change;
 mod control;
 mod doctor;
+mod errors;
 #[cfg(feature = "metrics")]
 mod gauges;
+mod grouping;
 mod look;
 mod stats;
 mod tail;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sqlx::MySqlPool;
 
 pub use crate::records::*;
 use crate::store::Store;
 use crate::{Config, Error};
-pub use change::{Change, Outcome};
+pub use change::Change;
 pub use doctor::doctor;
 pub use tail::Tail;
 
@@ -43,6 +46,13 @@ impl Admin {
     pub async fn new(pool: MySqlPool) -> Result<Self, Error> {
         let store = Store::open(pool, Config::default().stuck_timeout).await?;
         Ok(Self { store: Arc::new(store) })
+    }
+
+    /// Fails unless the queue's tables can be opened within `deadline`, on a connection of its own.
+    ///
+    /// It tells a slow call from a database that hangs.
+    pub async fn ping(&self, deadline: Duration) -> Result<(), Error> {
+        Ok(self.store.probe(deadline).await?)
     }
 
     /// Closes its idle connections, as a program should before it exits.

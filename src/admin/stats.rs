@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::{Admin, Count, Filter, GroupStats, InstanceInfo, Minute, RateLimit, ScheduleInfo};
+use super::{
+    Admin, Count, Filter, GroupStats, InstanceInfo, Minute, RateLimit, ScheduleInfo, Status,
+};
 use crate::Error;
 use crate::limits::check_count;
 use crate::store::{GroupId, Kind, LaneStats};
@@ -14,7 +16,7 @@ impl Admin {
     pub async fn stats(&self) -> Result<Vec<GroupStats>, Error> {
         let (store, catalog) = (&self.store, self.store.catalog().await?);
         let mut lanes = catalog.lanes(&Filter::new());
-        lanes.retain(|lane| !matches!(lane.kind, Kind::Done | Kind::Closed | Kind::Handover));
+        lanes.retain(|lane| !matches!(lane.kind, Kind::Done | Kind::Closed));
         let mut counted: HashMap<_, Vec<LaneStats>> = HashMap::new();
         for stats in store.lane_stats(store.occupied(lanes).await?).await? {
             counted.entry(stats.lane.topic.clone()).or_default().push(stats);
@@ -94,22 +96,30 @@ impl Admin {
 }
 
 fn add(stats: &mut GroupStats, group: GroupId, lane: &LaneStats) {
-    let exactly = |value| Count { value, capped: false };
-    let less = |count: Count, by: u64| Count { value: count.value.saturating_sub(by), ..count };
-    stats.oldest = stats.oldest.max(lane.oldest);
+    let ours = || lane.head.iter().filter(|share| [group, GroupId::NONE].contains(&share.group));
+    let in_head = |status| {
+        let value = ours().filter(|share| share.status == status).map(|share| share.rows).sum();
+        Count { value, capped: false }
+    };
+    // Past the cap, a mixed lane may have more of any status that it is for.
+    let at_least = |status| Count { capped: lane.due.capped, ..in_head(status) };
+    stats.oldest = ours().map(|share| share.oldest).fold(stats.oldest, Option::max);
     stats.delayed = stats.delayed + lane.not_due;
     match lane.lane.kind {
         Kind::Waiting => stats.blocked = stats.blocked + lane.due,
         Kind::Dead | Kind::Callback => stats.dead = stats.dead + lane.due,
+        Kind::Unsorted => stats.ready = stats.ready + at_least(Status::Pending),
+        Kind::Handover => stats.dead = stats.dead + at_least(Status::Dead),
         Kind::Running => {
-            stats.running = stats.running + less(lane.due, lane.dead);
-            stats.dead = stats.dead + exactly(lane.dead);
+            stats.running = stats.running + at_least(Status::Running);
+            stats.dead = stats.dead + in_head(Status::Dead);
         }
         // A quick claim leaves its rows among the pending.
         _ => {
-            stats.ready = stats.ready + less(lane.due, lane.running);
-            stats.running =
-                stats.running + exactly(if lane.running_in == group { lane.running } else { 0 });
+            let claimed = lane.head.iter().filter(|share| share.status == Status::Running);
+            let value = lane.due.value.saturating_sub(claimed.map(|share| share.rows).sum());
+            stats.ready = stats.ready + Count { value, ..lane.due };
+            stats.running = stats.running + in_head(Status::Running);
         }
     }
 }

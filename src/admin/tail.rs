@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::{Admin, Entry};
+use super::{Admin, Entry, Filter};
+use crate::Error;
 use crate::store::RowId;
-use crate::{Error, limits};
 
 const POLL: Duration = Duration::from_millis(200);
 /// Ids are not in commit order, so those of this long ago are read again.
@@ -30,7 +30,7 @@ pub struct Tail {
 impl Admin {
     /// Begins to watch a topic, from now.
     pub async fn tail(&self, topic: &str) -> Result<Tail, Error> {
-        limits::check_name("topic name", topic)?;
+        Filter::new().topic(topic).check()?;
         Ok(Tail {
             admin: self.clone(),
             topic: topic.into(),

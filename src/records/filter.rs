@@ -6,14 +6,16 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-use super::Status;
+use super::pattern::ERROR_BYTES;
+use super::{Phase, Status, name};
 use crate::Error;
 use crate::limits::{self, check_bytes, check_name};
 use crate::time::Micros;
 
 /// Selects messages. Every field that is set must match, and an id converts into one.
 ///
-/// A message that has not been given to its groups yet counts as being in each of them.
+/// A message that has not been given to its groups yet counts as being in each of them. A name or
+/// key that is not UTF-8 is written as lists show it, with `\xHH` for each bad byte.
 ///
 /// ```
 /// use reliable_mq::admin::{Filter, Status};
@@ -34,6 +36,8 @@ pub struct Filter {
     pub group: Option<String>,
     /// The status.
     pub status: Option<Status>,
+    /// Only pending messages in this phase.
+    pub phase: Option<Phase>,
     /// The ordering key.
     pub ordering_key: Option<String>,
     /// Sent at or after this time.
@@ -44,6 +48,8 @@ pub struct Filter {
     pub until: Option<SystemTime>,
     /// The [`pattern`](super::ErrorGroup::pattern) of the last failure.
     pub error: Option<String>,
+    /// Text that the last failure contains, in the same case.
+    pub error_contains: Option<String>,
     /// Only messages that hold their ordering key.
     pub holds_key: bool,
 }
@@ -69,20 +75,41 @@ impl Filter {
         topic: String,
         group: String,
         status: Status,
+        phase: Phase,
         ordering_key: String,
         since: SystemTime,
         until: SystemTime,
         error: String,
+        error_contains: String,
+    }
+
+    /// Its status, or the one that another of its fields requires.
+    pub fn implied_status(&self) -> Option<Status> {
+        self.status.or(self.phase.map(|_| Status::Pending))
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        self.topic.iter().try_for_each(|name| check_name("topic name", name))?;
-        self.group.iter().try_for_each(|name| check_name("group name", name))?;
+        self.topic.iter().try_for_each(|text| check_shown_name("topic name", text))?;
+        self.group.iter().try_for_each(|text| check_shown_name("group name", text))?;
+        self.ordering_key.iter().try_for_each(|text| check_shown_key("ordering key", text))?;
         let length = |text: &Option<String>| text.as_ref().map_or(1, String::len);
-        check_bytes("ordering key", length(&self.ordering_key), 1..=limits::KEY_BYTES)?;
-        check_bytes("error pattern", length(&self.error), 0..=2000)?;
+        check_bytes("error pattern", length(&self.error), 0..=ERROR_BYTES)?;
+        check_bytes("text to look for", length(&self.error_contains), 1..=ERROR_BYTES)?;
         check_time(self.since).and(check_time(self.until))
     }
+}
+
+/// The limit is on the stored bytes, which escapes make longer.
+fn check_shown_name(what: &str, text: &str) -> Result<(), Error> {
+    match name::stored(text, name::name).last() {
+        Some(stored) => check_bytes(what, stored.len(), 1..=limits::NAME_BYTES),
+        None => check_name(what, text),
+    }
+}
+
+fn check_shown_key(what: &str, text: &str) -> Result<(), Error> {
+    let bytes = name::stored(text, name::key).last().map_or(0, Vec::len);
+    check_bytes(what, bytes, 1..=limits::KEY_BYTES)
 }
 
 fn check_time(time: Option<SystemTime>) -> Result<(), Error> {

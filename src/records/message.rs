@@ -34,6 +34,10 @@ impl Status {
     pub fn as_str(self) -> &'static str {
         ["pending", "running", "done", "dead", "closed"][self as usize]
     }
+
+    pub(crate) fn from_column(number: u8) -> Self {
+        Self::ALL.get(usize::from(number)).copied().unwrap_or(Self::Closed)
+    }
 }
 
 impl fmt::Display for Status {
@@ -50,6 +54,29 @@ impl FromStr for Status {
         found.ok_or_else(|| {
             Error::InvalidInput("a status is pending, running, done, dead or closed".into())
         })
+    }
+}
+
+/// What a pending message waits for. The [statistics](super::GroupStats) have a count for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Phase {
+    /// A handler.
+    Ready,
+    /// Its due time, or its next retry.
+    Delayed,
+    /// An earlier message of its ordering key.
+    Blocked,
+}
+
+impl Phase {
+    /// Every phase.
+    pub const ALL: [Self; 3] = [Self::Ready, Self::Delayed, Self::Blocked];
+
+    /// Its name in lower case.
+    pub fn as_str(self) -> &'static str {
+        ["ready", "delayed", "blocked"][self as usize]
     }
 }
 
@@ -91,6 +118,8 @@ fn text_or_base64<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S
 pub struct GroupState {
     /// `None` until the message has been given to its groups.
     pub group: Option<String>,
+    /// That group was removed, so the message cannot run in it again.
+    pub group_removed: bool,
     /// The status.
     pub status: Status,
     /// It is pending behind an earlier message of its ordering key.
@@ -156,7 +185,7 @@ impl Entry {
     pub const PREVIEW_BYTES: u64 = 200;
 }
 
-/// Dead letters of one group whose last failures are alike.
+/// Messages of one group whose last failures are alike.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ErrorGroup {
@@ -164,13 +193,25 @@ pub struct ErrorGroup {
     pub topic: String,
     /// The group's name.
     pub group: Option<String>,
-    /// The first 200 characters of the error, with `#` for each number. For `Filter::error`.
+    /// The error, with `#` for each value that varies, such as an id. For `Filter::error`.
+    ///
+    /// A value that looks like a code stays, so `HTTP 503` and `HTTP 402` are different errors.
     pub pattern: String,
-    /// How many there are. Only the newest dead letters of each group are looked at.
+    /// How many there are.
     pub count: Count,
     /// The id of one of them.
     pub example: u64,
-    /// When the latest died.
+    /// When the latest of them last changed, which for a dead letter is its death.
     #[serde(with = "humantime_serde")]
     pub latest: SystemTime,
+}
+
+/// Messages by their last error.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ErrorReport {
+    /// The largest count first.
+    pub groups: Vec<ErrorGroup>,
+    /// Counting stopped before the oldest messages, which may have other errors. Narrow the filter.
+    pub capped: bool,
 }

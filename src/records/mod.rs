@@ -1,14 +1,20 @@
 //! The plain types of the admin API. They serialise with times in RFC 3339 and spans in seconds.
 
 mod audit;
+mod change;
 mod filter;
 mod message;
+pub(crate) mod name;
 mod overview;
 mod page;
+pub(crate) mod pattern;
 
 pub use audit::{AuditEntry, By};
+pub use change::{Outcome, Preview, Skipped};
 pub use filter::Filter;
-pub use message::{Entry, ErrorGroup, FailureRecord, GroupState, MessageInfo, Status};
+pub use message::{
+    Entry, ErrorGroup, ErrorReport, FailureRecord, GroupState, MessageInfo, Phase, Status,
+};
 pub use overview::{
     Count, Finding, GroupStats, InstanceInfo, Level, Minute, RateLimit, ScheduleInfo,
 };

@@ -78,6 +78,17 @@ pub struct GroupStats {
 }
 
 impl GroupStats {
+    /// Everything that keeps its messages from being handled, in words such as `paused`.
+    pub fn hindrances(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let all = [
+            (self.topic_paused, "topic paused"),
+            (self.paused, "paused"),
+            (self.group.is_none(), "not consumed"),
+            (self.group.is_some() && self.instances == 0, "no instance"),
+        ];
+        all.into_iter().filter_map(|(applies, words)| applies.then_some(words))
+    }
+
     /// Each of its limits in words, such as `100 per 1s` and `5 at once`.
     pub fn limits(&self) -> impl Iterator<Item = String> + use<> {
         let slots = self.global_concurrency.map(|slots| format!("{slots} at once"));

@@ -18,7 +18,7 @@ pub struct Page {
     pub next: Option<Cursor>,
 }
 
-/// Where a list goes on. It is a place in an index, so a deep page costs no more than the first.
+/// Where a list goes on. It names a row, so a deep page costs no more than the first.
 ///
 /// It prints, parses and serialises as a short text, which is safe in a URL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

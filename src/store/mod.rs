@@ -49,7 +49,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use sqlx::MySqlPool;
 
-pub(crate) use admin::{Action, Audit, Catalog, LaneStats, Walk};
+pub(crate) use admin::{Action, Audit, Catalog, Found, LaneStats, Obstacle, Order, Walk};
 pub use amend::{Amended, Which};
 #[cfg(feature = "rabbitmq")]
 pub(crate) use bridge::{

@@ -77,6 +77,8 @@ async fn groups_are_paused_resumed_and_removed() {
     f.run("pause typo -r x").await.fails(3, "no topic");
     f.run("pause jobs -g g -r x").await.ok();
     assert_eq!(paused().await, (false, true));
+    has(&f.run("stats").await.ok(), &["paused, no instance"]);
+    has(&f.run("doctor").await.ok(), &["nobody runs group", "is paused"]);
     f.run("pause jobs -r x").await.ok();
     has(&f.run("stats").await.ok(), &["topic paused"]);
     f.run("resume jobs -g g -r x").await.fails(4, "whole topic");
@@ -86,8 +88,61 @@ async fn groups_are_paused_resumed_and_removed() {
     assert_eq!(paused().await, (false, false));
 
     f.run("remove-group jobs -g g -r x --force").await.fails(4, "--yes");
-    f.run("remove-group jobs -g g -r x --yes").await.fails(4, "unfinished messages: 1");
+    f.run("remove-group jobs -g g -r x --yes")
+        .await
+        .fails(4, "unfinished messages: 1")
+        .fails(4, "--force");
     assert_eq!(f.statuses().await, [3]);
     assert_eq!(f.json("remove-group jobs -g g -r x --yes --force").await[0]["closed"], 1);
     assert!(f.json("stats").await.is_empty());
+    has(&f.run("show 1").await.ok(), &["the group is gone"]);
+    f.run("resend 1").await.fails(4, "a group that was removed");
+}
+
+#[tokio::test]
+async fn a_change_shows_its_errors_first_and_takes_only_those_that_were_named() {
+    let f = Fixture::new().await;
+    f.handle(
+        (0..37).map(|n| message(format!("order {n}: HTTP {}", if n < 30 { 503 } else { 402 }))),
+    )
+    .await;
+    let rows = ["30 jobs g", "order #: HTTP 503", "7 jobs g", "order #: HTTP 402"];
+    has(&f.run("errors").await.ok(), &rows);
+    has(&f.run("resend --all --dry-run").await.ok(), &rows);
+    has(&f.run("resend --all -r x").await.fails(4, "--yes").stderr, &rows);
+    assert_eq!(f.json("resend --all --dry-run").await[0]["errors"][1]["count"]["value"], 7);
+    assert_eq!(f.json("errors --error-contains 402").await.len(), 1);
+
+    f.run("resend --error HTTP -y -r x").await.fails(2, "--error-contains");
+    assert_eq!(f.json("close --error-contains order~36: -y -r x").await[0]["changed"], 1);
+    assert_eq!(f.json("resend --error HTTP~503 -y -r x").await[0]["changed"], 30);
+    assert_eq!(f.statuses().await, [vec![0; 30], vec![3; 6], vec![4]].concat());
+}
+
+#[tokio::test]
+async fn each_count_of_stats_can_be_closed_or_says_why_not() {
+    let f = Fixture::new().await;
+    let delayed = || message("ok").delay(Duration::from_secs(3600));
+    f.handle([message("no").ordering_key("k"), message("ok").ordering_key("k"), delayed()]).await;
+    assert_eq!(f.json("close --phase blocked -y -r x").await[0]["changed"], 1);
+    assert_eq!(f.statuses().await, [3, 4, 0]);
+
+    f.queue.declare(&JOBS, ["second"]).await.unwrap();
+    for how in ["--dry-run", "-r x", "-y -r x"] {
+        let said = f.run(&format!("close -g g --phase delayed {how}")).await.ok();
+        has(&said, &["0 messages", "1 message: not due yet", "all groups"]);
+    }
+    assert_eq!(f.json("close --phase delayed -y -r x").await[0]["changed"], 1);
+}
+
+#[tokio::test]
+async fn a_topic_that_is_not_utf8_is_named_as_stats_prints_it() {
+    let f = Fixture::new().await;
+    let insert = "INSERT INTO mq_message (topic, payload) VALUES (X'636166e9', '1')";
+    sqlx::query(insert).execute(f.db.pool()).await.unwrap();
+    for command in ["stats", "doctor", r"list -t caf\xe9"] {
+        has(&f.run(command).await.ok(), &[r"caf\xe9"]);
+    }
+    f.run(r"close -t caf\xe9 -s pending -y -r x").await.ok();
+    assert_eq!(f.statuses().await, [4]);
 }

@@ -2,7 +2,9 @@
 
 mod admin_changes;
 mod admin_control;
+mod admin_errors;
 mod admin_looking;
+mod admin_paging;
 mod amending;
 mod batches;
 mod brief_claims;

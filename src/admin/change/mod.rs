@@ -6,9 +6,8 @@ use std::fmt;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use serde::Serialize;
 
-use super::{Admin, By, Filter};
+use super::{Admin, By, Filter, Outcome, Preview};
 use crate::Error;
 use crate::store::Action;
 
@@ -32,19 +31,6 @@ pub struct Change<'a> {
     dry_run: bool,
     /// In a mutex only so that a reference to the change is `Send`.
     progress: Mutex<Box<dyn FnMut(Outcome) + Send + 'a>>,
-}
-
-/// What a [`Change`] did, counting each group's message apart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// Changed, or in a dry run would be.
-    pub changed: u64,
-    /// Matched, but were in a status that forbids the change, or stayed locked.
-    pub skipped: u64,
-    /// A dry run stopped counting, so there may be more. It serialises only when true.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub capped: bool,
 }
 
 impl Admin {
@@ -88,6 +74,11 @@ impl<'a> Change<'a> {
         Self { dry_run: true, ..self }
     }
 
+    /// A dry run that also tells which errors the change would cover.
+    pub async fn preview(self) -> Result<Preview, Error> {
+        self.dry_run().run(true).await
+    }
+
     /// Calls `progress` with the totals so far, after each batch.
     pub fn on_progress(self, progress: impl FnMut(Outcome) + Send + 'a) -> Self {
         Self { progress: Mutex::new(Box::new(progress)), ..self }
@@ -99,7 +90,7 @@ impl<'a> IntoFuture for Change<'a> {
     type IntoFuture = BoxFuture<'a, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.run())
+        Box::pin(async { Ok(self.run(false).await?.outcome) })
     }
 }
 

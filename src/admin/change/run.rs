@@ -1,33 +1,33 @@
 //! Carrying out a change, a batch at a time.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Change, Outcome};
+use super::Change;
 use crate::Error;
-use crate::records::Status;
-use crate::store::{Action, Audit, RowId, Walk};
+use crate::admin::grouping::Grouping;
+use crate::records::{Outcome, Preview, Skipped, Status};
+use crate::store::{Action, Audit, Found, Obstacle, RowId, Walk};
 
 const BATCH: usize = 500;
 const SEARCH_STEP: usize = 10_000;
 /// Bounds the time of a dry run, which a person waits for.
 const MOST_COUNTED: u64 = 100_000;
-/// Bounds the memory. More matches take another search.
-const MOST_GATHERED: usize = 500_000;
 /// How often a locked row is come back to, and the first wait before that.
 const RETURNS: u32 = 4;
 const FIRST_WAIT: Duration = Duration::from_millis(20);
 
-/// Where a row comes in the order of work.
-type Place = (u64, RowId);
-
 impl Change<'_> {
-    pub(super) async fn run(mut self) -> Result<Outcome, Error> {
+    pub(super) async fn run(mut self, with_errors: bool) -> Result<Preview, Error> {
         self.check()?;
-        let outcome = if self.dry_run { self.count().await? } else { self.apply().await? };
+        let result = match self.dry_run {
+            true => self.count(with_errors).await?,
+            false => Preview { outcome: self.apply().await?, errors: Vec::new() },
+        };
         match self.filter.id {
-            Some(id) if outcome.changed == 0 => Err(self.explain(id, outcome).await?),
-            _ => Ok(outcome),
+            Some(id) if result.outcome.changed == 0 => {
+                Err(self.explain(id, result.outcome).await?)
+            }
+            _ => Ok(result),
         }
     }
 
@@ -43,6 +43,7 @@ impl Change<'_> {
                 "a replay must name a group, and a topic or an id".into(),
             ));
         }
+        filter.status = filter.implied_status();
         if filter.id.is_none() {
             filter.status.get_or_insert(if replay { Status::Done } else { Status::Dead });
         }
@@ -56,82 +57,80 @@ impl Change<'_> {
         }
     }
 
-    async fn count(&mut self) -> Result<Outcome, Error> {
+    async fn count(&mut self, with_errors: bool) -> Result<Preview, Error> {
         let store = &self.admin.store;
-        let mut walk = store.walk(&self.filter, None).await?;
-        let mut outcome = Outcome::default();
-        while !walk.finished && outcome.changed + outcome.skipped < MOST_COUNTED {
-            let found = store.step(&mut walk, SEARCH_STEP).await?;
-            for rows in found.chunks(BATCH) {
-                let changed = store.changeable(self.action, rows).await?;
-                self.record(&mut outcome, rows, changed);
-            }
+        let catalog = store.catalog().await?;
+        let walk = Walk::for_action(&catalog, &self.filter, self.action);
+        let mut walk = if with_errors { walk.with_errors() } else { walk };
+        let (mut outcome, mut grouping) = (Outcome::default(), Grouping::default());
+        while !walk.finished
+            && let left @ 1.. = MOST_COUNTED - outcome.changed - outcome.skipped
+        {
+            let mut found = store.step(&mut walk, SEARCH_STEP.min(left as usize)).await?;
+            let changed = unhindered(&found).count();
+            self.record(&mut outcome, &found, changed);
+            found.retain(|found| found.obstacle.is_none());
+            grouping.extend(found);
         }
-        Ok(Outcome { capped: !walk.finished, ..outcome })
+        outcome.capped = !walk.finished;
+        let mut errors = grouping.finish(&catalog);
+        errors.iter_mut().for_each(|error| error.count.capped |= outcome.capped);
+        if errors.iter().all(|error| error.pattern.is_empty()) {
+            errors.clear();
+        }
+        Ok(Preview { outcome, errors })
     }
 
     async fn apply(&mut self) -> Result<Outcome, Error> {
-        let last_id = self.admin.store.last_id().await?;
+        let store = &self.admin.store;
+        let (last_id, catalog) = (store.last_id().await?, store.catalog().await?);
         let mut audit = Audit::new(&self.by, self.action.verb(), self.filter.to_string());
         let mut outcome = Outcome::default();
-        // Routing moves pending rows between lanes, which can hide one from a single search.
+        // A pending row can be copied for its groups between the search and the change.
         let twice = self.action == Action::Close && self.filter.status == Some(Status::Pending);
         for _ in 0..=u8::from(twice) {
-            let mut after = None;
-            outcome.skipped = 0;
-            loop {
-                let (walk, rows) = self.gather(after, last_id).await?;
-                for rows in rows.chunks(BATCH) {
-                    let changed = self.batch(&walk, rows, &mut audit).await?;
-                    self.record(&mut outcome, rows, changed);
+            outcome = Outcome { changed: outcome.changed, ..Outcome::default() };
+            let mut walk = Walk::for_action(&catalog, &self.filter, self.action);
+            while !walk.finished {
+                let mut found = store.step(&mut walk, SEARCH_STEP).await?;
+                found.retain(|found| found.row.id <= last_id);
+                for found in found.chunks(BATCH) {
+                    let changed =
+                        self.batch(&walk, unhindered(found).collect(), &mut audit).await?;
+                    self.record(&mut outcome, found, changed);
                 }
-                match rows.last() {
-                    Some(last) if rows.len() == MOST_GATHERED => after = Some(self.place(*last)),
-                    _ => break,
-                }
+                walk.stop_past(last_id);
             }
         }
         Ok(outcome)
     }
 
-    fn record(&mut self, outcome: &mut Outcome, batch: &[RowId], changed: usize) {
+    fn record(&mut self, outcome: &mut Outcome, batch: &[Found], changed: usize) {
         outcome.changed += changed as u64;
         outcome.skipped += batch.len().saturating_sub(changed) as u64;
+        let because = &mut outcome.skipped_because;
+        because.locked += unhindered(batch).count().saturating_sub(changed) as u64;
+        for obstacle in batch.iter().filter_map(|found| found.obstacle) {
+            *match obstacle {
+                Obstacle::WrongStatus => &mut because.wrong_status,
+                Obstacle::NotRetrying => &mut because.not_retrying,
+                Obstacle::GroupRemoved => &mut because.group_removed,
+                Obstacle::NotDue => &mut because.not_due,
+            } += 1;
+        }
         (self.progress.get_mut())(*outcome);
     }
 
-    /// Ordered messages must become pending oldest first, and be closed newest first, or one would
-    /// run ahead of its turn.
-    fn place(&self, row: RowId) -> Place {
-        (if self.action == Action::Close { !row.id } else { row.id }, row)
-    }
-
-    /// The first matches after `after`, in the order of work. The index has them in another.
-    async fn gather(
-        &self,
-        after: Option<Place>,
-        last_id: u64,
-    ) -> Result<(Walk, Vec<RowId>), Error> {
-        let store = &self.admin.store;
-        let mut walk = store.walk(&self.filter, None).await?;
-        let mut places = BTreeSet::new();
-        while !walk.finished {
-            let mut found = store.step(&mut walk, SEARCH_STEP).await?;
-            found.retain(|row| row.id <= last_id && Some(self.place(*row)) > after);
-            places.extend(found.into_iter().map(|row| self.place(row)));
-            while places.len() > MOST_GATHERED {
-                places.pop_last();
-            }
-        }
-        Ok((walk, places.into_iter().map(|(_, row)| row).collect()))
-    }
-
     /// Returns how many of the rows changed.
-    async fn batch(&self, walk: &Walk, rows: &[RowId], audit: &mut Audit) -> Result<usize, Error> {
-        let (store, group) = (&self.admin.store, self.filter.group.as_deref());
-        let (mut left, mut changed, mut returns) = (rows.to_vec(), 0, 0);
+    async fn batch(
+        &self,
+        walk: &Walk,
+        rows: Vec<RowId>,
+        audit: &mut Audit,
+    ) -> Result<usize, Error> {
+        let (mut left, mut changed, mut returns) = (rows, 0, 0);
         while !left.is_empty() && returns <= RETURNS {
-            let batch = store.change(self.action, walk, group, &left, audit).await?;
+            let batch = self.admin.store.change(self.action, walk, &left, audit).await?;
             (changed, left) = (changed + batch.changed, batch.left);
             if batch.changed == 0 && !left.is_empty() {
                 returns += 1;
@@ -152,11 +151,18 @@ impl Change<'_> {
             None => state.status.to_string(),
         });
         let states = states.collect::<Vec<_>>().join(", ");
-        Ok(match outcome.skipped {
-            0 => Error::NotFound(format!("message {id} does not match the filter: it is {states}")),
-            _ => Error::Refused(format!(
-                "cannot {verb} message {id}: it is {states}, and must be {allowed}, unlocked and in a group that exists"
-            )),
+        let refused = |why| Error::Refused(format!("cannot {verb} message {id}: it is {why}"));
+        let because = Skipped { wrong_status: 0, ..outcome.skipped_because };
+        Ok(match because.reasons().next() {
+            Some((_, reason)) => refused(reason.into()),
+            None if outcome.skipped > 0 => refused(format!("{states}, and must be {allowed}")),
+            None => {
+                Error::NotFound(format!("message {id} does not match the filter: it is {states}"))
+            }
         })
     }
+}
+
+fn unhindered(found: &[Found]) -> impl Iterator<Item = RowId> {
+    found.iter().filter(|found| found.obstacle.is_none()).map(|found| found.row)
 }

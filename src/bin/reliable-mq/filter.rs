@@ -1,9 +1,10 @@
-//! The options that select messages, shared by `list` and the changes.
+//! The options that select messages, shared by `list`, `errors` and the changes.
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use reliable_mq::admin::{Admin, ErrorGroup, Filter, Status};
+use clap::builder::NonEmptyStringValueParser;
+use reliable_mq::admin::{Admin, ErrorGroup, Filter, Phase, Status};
 
 use crate::output::safe;
 use crate::parse;
@@ -19,15 +20,6 @@ pub(crate) struct Scope {
     pub(crate) group: Option<String>,
 }
 
-impl Scope {
-    pub(crate) async fn dead_by_error(&self, admin: &Admin) -> Result<Vec<ErrorGroup>> {
-        let mut lots = admin.dead_by_error().await?;
-        lots.retain(|lot| self.topic.as_ref().is_none_or(|topic| *topic == lot.topic));
-        lots.retain(|lot| self.group.is_none() || self.group == lot.group);
-        Ok(lots)
-    }
-}
-
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Filters")]
 pub(crate) struct FilterArgs {
@@ -36,6 +28,9 @@ pub(crate) struct FilterArgs {
     /// Only this status
     #[arg(short, long, value_parser = parse::status())]
     status: Option<Status>,
+    /// Only the pending messages that this column of `stats` counts
+    #[arg(long, value_parser = parse::phase())]
+    phase: Option<Phase>,
     /// Only this ordering key
     #[arg(long, value_name = "KEY")]
     ordering_key: Option<String>,
@@ -46,8 +41,11 @@ pub(crate) struct FilterArgs {
     #[arg(long, value_name = "TIME", value_parser = parse::past)]
     until: Option<SystemTime>,
     /// The last failure as `errors` prints it, or a part that only one of those has
-    #[arg(short, long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(short, long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     error: Option<String>,
+    /// Every last failure that contains this text, in the same case
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
+    error_contains: Option<String>,
 }
 
 impl FilterArgs {
@@ -57,23 +55,22 @@ impl FilterArgs {
 
     pub(crate) async fn resolve(self, admin: &Admin) -> Result<Filter> {
         let mut filter = Filter::new();
+        filter.topic = self.scope.topic;
+        filter.group = self.scope.group;
         filter.status = self.status;
+        filter.phase = self.phase;
         filter.ordering_key = self.ordering_key;
         filter.since = self.since;
         filter.until = self.until;
-        filter.error = match self.error {
-            Some(text) if self.status.is_none_or(|status| status == Status::Dead) => {
-                Some(whole_pattern(self.scope.dead_by_error(admin).await?, text)?)
-            }
-            text => text,
-        };
-        filter.topic = self.scope.topic;
-        filter.group = self.scope.group;
+        filter.error_contains = self.error_contains;
+        if let Some(text) = self.error {
+            filter.error = Some(whole_pattern(admin.errors(&filter).await?.groups, text)?);
+        }
         Ok(filter)
     }
 }
 
-/// A pattern can be 200 characters over several lines, which nobody wants to type.
+/// A pattern can be 2,000 bytes over several lines, which nobody wants to type.
 fn whole_pattern(lots: Vec<ErrorGroup>, text: String) -> Result<String> {
     let mut patterns: BTreeSet<String> = lots.into_iter().map(|lot| lot.pattern).collect();
     let part = safe::line(&text);
@@ -84,7 +81,8 @@ fn whole_pattern(lots: Vec<ErrorGroup>, text: String) -> Result<String> {
     match patterns.len() {
         0 | 1 => Ok(patterns.pop_first().unwrap_or(text)),
         count => Err(Exit::BadInput.because(format!(
-            "{count} different errors contain {text:?}: see `reliable-mq errors`, and give more of one"
+            "{count} different errors contain {text:?}: give more of one that `reliable-mq errors` lists, \
+            or take them all with --error-contains"
         ))),
     }
 }

@@ -6,7 +6,7 @@ use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use humantime_serde::re::humantime;
 use reliable_mq::Priority;
-use reliable_mq::admin::Status;
+use reliable_mq::admin::{Phase, Status};
 
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|_| "write a span such as 30s, 15m or 2d".into())
@@ -50,6 +50,11 @@ pub(crate) fn header(text: &str) -> Result<(String, String), String> {
 pub(crate) fn status() -> impl TypedValueParser<Value = Status> {
     PossibleValuesParser::new(Status::ALL.map(Status::as_str))
         .try_map(|name| name.parse::<Status>())
+}
+
+pub(crate) fn phase() -> impl TypedValueParser<Value = Phase> {
+    PossibleValuesParser::new(Phase::ALL.map(Phase::as_str))
+        .try_map(|name| serde_json::from_value(name.into()))
 }
 
 /// A limit of at least one.

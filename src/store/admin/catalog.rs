@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::records::{Filter, Status};
-use crate::store::sql::{get, join, literal, text};
-use crate::store::{GroupId, Kind, Lane, Result, Store, scan};
+use super::columns::{lane_table, name};
+use crate::records::{Filter, Phase, Status};
+use crate::store::lane::ONE_ROW;
+use crate::store::sql::{get, join, literal};
+use crate::store::{GroupId, Kind, Lane, Result, Store};
 
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
@@ -31,8 +33,12 @@ impl Catalog {
     /// The lanes in which messages that match the filter's topic, group and status can be.
     pub(crate) fn lanes(&self, filter: &Filter) -> Vec<Lane> {
         use Kind::*;
-        let (of_topic, of_group): (&[Kind], &[Kind]) = match filter.status {
-            Some(Status::Pending) => (&[New, Unsorted], &[Ready, Suspect, Waiting]),
+        let (of_topic, of_group): (&[Kind], &[Kind]) = match filter.implied_status() {
+            Some(Status::Pending) => match filter.phase {
+                None => (&[New, Unsorted], &[Ready, Suspect, Waiting]),
+                Some(Phase::Ready | Phase::Delayed) => (&[New, Unsorted], &[Ready, Suspect]),
+                Some(Phase::Blocked) => (&[], &[Waiting]),
+            },
             Some(Status::Running) => (&[New], &[Ready, Running]),
             Some(Status::Done) => (&[Handover], &[Done]),
             Some(Status::Dead) => (&[Handover], &[Running, Callback, Dead]),
@@ -62,6 +68,10 @@ impl Catalog {
         lanes
     }
 
+    pub(crate) fn group_name(&self, topic: &str, id: GroupId) -> Option<&str> {
+        Some(&self.topics.get(topic)?.groups.iter().find(|group| group.id == id)?.name)
+    }
+
     pub(crate) fn group(&self, topic: &str, name: &str) -> Option<&GroupEntry> {
         self.topics.get(topic)?.groups.iter().find(|group| group.name == name && !group.removed)
     }
@@ -70,16 +80,17 @@ impl Catalog {
 impl Store {
     /// Every topic that has a message, a group or a pause.
     pub(crate) async fn catalog(&self) -> Result<Catalog> {
-        let mut catalog = Catalog::default();
+        let (mut catalog, mut known) = (Catalog::default(), BTreeSet::<Vec<u8>>::new());
         let sql = "SELECT topic, id, name, paused, removed > 0 FROM mq_group
             UNION ALL SELECT topic, 0, '', 1, 0 FROM mq_paused_topic ORDER BY 3";
         for row in self.query(sql.into()).await? {
-            let entry = catalog.topics.entry(text(&row, 0)?.into()).or_default();
+            known.insert(get(&row, 0)?);
+            let entry = catalog.topics.entry(name(&row, 0)?.into()).or_default();
             match GroupId(get(&row, 1)?) {
                 GroupId::NONE => entry.paused = true,
                 id => entry.groups.push(GroupEntry {
                     id,
-                    name: text(&row, 2)?,
+                    name: name(&row, 2)?,
                     paused: get::<u8>(&row, 3)? == 1,
                     removed: get::<u8>(&row, 4)? == 1,
                 }),
@@ -87,8 +98,6 @@ impl Store {
         }
 
         // Hops through the index from each known topic. DISTINCT could read all of it.
-        let mut known: BTreeSet<Vec<u8>> =
-            catalog.topics.keys().map(|topic| topic.as_bytes().into()).collect();
         let mut starts: Vec<Vec<u8>> = known.iter().cloned().chain([Vec::new()]).collect();
         while !starts.is_empty() {
             let hops = starts.split_off(starts.len().saturating_sub(500));
@@ -99,7 +108,7 @@ impl Store {
                 if let Some(topic) = get::<Option<Vec<u8>>>(&row, 0)?
                     && known.insert(topic.clone())
                 {
-                    catalog.topics.entry(text(&row, 0)?.into()).or_default();
+                    catalog.topics.entry(name(&row, 0)?.into()).or_default();
                     starts.push(topic);
                 }
             }
@@ -111,15 +120,21 @@ impl Store {
     pub(crate) async fn occupied(&self, lanes: Vec<Lane>) -> Result<Vec<Lane>> {
         let mut occupied = Vec::new();
         for lanes in lanes.chunks(4000) {
-            let asked: Vec<&Lane> = lanes.iter().collect();
-            let found =
-                self.admin.insist(|conn| Box::pin(scan::heads(conn, &asked, &[], "TRUE"))).await?;
-            occupied.extend(
-                lanes
-                    .iter()
-                    .zip(found.firsts)
-                    .filter_map(|(lane, first)| first.and(Some(lane.clone()))),
+            // Ordering by the whole prefix of the index keeps the subquery from sorting.
+            let sql = format!(
+                "SELECT j.n, (SELECT lane_at + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
+                    WHERE m.topic = UNHEX(j.topic) AND m.lane = j.lane
+                    ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
+                FROM {}",
+                lane_table(lanes)
             );
+            let mut places = BTreeSet::new();
+            for row in self.query(sql).await? {
+                if get::<Option<i64>>(&row, 1)?.is_some() {
+                    places.insert(get::<u32>(&row, 0)? as usize);
+                }
+            }
+            occupied.extend(places.into_iter().filter_map(|place| lanes.get(place).cloned()));
         }
         Ok(occupied)
     }

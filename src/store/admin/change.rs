@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use sqlx::MySqlConnection;
+use sqlx::mysql::MySqlRow;
 
 use super::Audit;
 use super::columns::{BATCH_BYTES, first_batch};
+use super::selection::Selection;
 use super::walk::Walk;
 use crate::Error;
 use crate::store::failures::close;
 use crate::store::route::placements;
 use crate::store::rows::{self, Listed};
-use crate::store::sql::{NOW, execute, get, text};
+use crate::store::sql::{NOW, execute, get, join, text};
 use crate::store::{GroupId, Kind, Progress, Result, RowId, Store, brief, groups};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +22,22 @@ pub(crate) enum Action {
     Resend,
     Close,
     Replay,
+}
+
+/// Why an action cannot change a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    WrongStatus = 1,
+    NotRetrying,
+    GroupRemoved,
+    NotDue,
+}
+
+impl Obstacle {
+    pub(super) fn from_code(code: u8) -> Option<Self> {
+        let all = [Self::WrongStatus, Self::NotRetrying, Self::GroupRemoved, Self::NotDue];
+        all.into_iter().find(|obstacle| *obstacle as u8 == code)
+    }
 }
 
 impl Action {
@@ -31,7 +49,7 @@ impl Action {
         }
     }
 
-    /// [`allowed`](Self::allowed), as a refusal puts it.
+    /// The messages that it may change, as a refusal puts it.
     pub(crate) fn allowed_in_words(self) -> &'static str {
         match self {
             Self::Resend => "dead, closed or waiting for a retry",
@@ -40,18 +58,27 @@ impl Action {
         }
     }
 
-    /// The rows that it may change. Never a running one.
-    fn allowed(self) -> &'static str {
-        match self {
-            Self::Resend => {
-                "(status > 2 OR (status = 0 AND retry_count > 0))
-                AND group_id NOT IN (SELECT id FROM mq_group WHERE removed > 0)"
-            }
-            Self::Close => "status IN (0, 3)",
-            Self::Replay => {
-                "status = 2 AND group_id NOT IN (SELECT id FROM mq_group WHERE removed > 0)"
-            }
-        }
+    /// An expression for the code of what keeps it from changing a row, or 0. A running row never changes.
+    pub(super) fn obstacle(self, selection: &Selection) -> String {
+        use Obstacle::*;
+        let removed = "group_id IN (SELECT g.id FROM mq_group g WHERE g.removed > 0)";
+        // Copying a message before it is due would put it out of the reach of a cancel.
+        let shared = format!(
+            "{one_group} AND group_id = 0 AND status = 0 AND execute_at > {NOW} AND
+            (SELECT COUNT(*) FROM mq_group g WHERE g.topic = mq_message.topic AND g.removed = 0) > 1",
+            one_group = selection.groups.is_some(),
+        );
+        let cases: &[(&str, Obstacle)] = match self {
+            Self::Resend => &[
+                ("status IN (1, 2)", WrongStatus),
+                ("status = 0 AND retry_count = 0", NotRetrying),
+                (removed, GroupRemoved),
+            ],
+            Self::Close => &[("status NOT IN (0, 3)", WrongStatus), (&shared, NotDue)],
+            Self::Replay => &[("status <> 2", WrongStatus), (removed, GroupRemoved)],
+        };
+        let cases = cases.iter().map(|(when, then)| format!("WHEN {when} THEN {}", *then as u8));
+        format!("CASE {} ELSE 0 END", join(cases, " "))
     }
 
     fn assignments(self, audit: &Audit) -> String {
@@ -81,15 +108,35 @@ pub(crate) struct Changed {
     pub(crate) left: Vec<RowId>,
 }
 
-/// Locks as many of the rows as one transaction may change. `rest` goes on after the condition.
+/// The `id`, `copy` and `size` of those of the rows that still match and that the action may change.
+async fn changeable(
+    conn: &mut MySqlConnection,
+    action: Action,
+    selection: &Selection,
+    ids: Vec<RowId>,
+    locking: &str,
+) -> Result<Vec<MySqlRow>> {
+    let columns = format!("size, {}", selection.error_column(false));
+    let rest =
+        format!("AND {} AND {} = 0 {locking}", selection.condition, action.obstacle(selection));
+    let mut found = Vec::new();
+    for row in rows::read(conn, &columns, ids, &rest).await? {
+        if selection.accepts(&text(&row, 3)?) {
+            found.push(row);
+        }
+    }
+    Ok(found)
+}
+
+/// Locks as many of the rows as one transaction may change.
 async fn take(
     conn: &mut MySqlConnection,
     action: Action,
+    selection: &Selection,
     ids: &[RowId],
-    rest: &str,
 ) -> Result<Vec<RowId>> {
-    let rest = format!("{rest} FOR UPDATE SKIP LOCKED");
-    let mut taken = first_batch(&rows::read(conn, "size", ids.to_vec(), &rest).await?)?;
+    let locked = changeable(conn, action, selection, ids.to_vec(), "FOR UPDATE SKIP LOCKED");
+    let mut taken = first_batch(&locked.await?)?;
     // A row in a brief claim is running, though its status says pending.
     if action == Action::Close {
         let claimed = brief::claimed_among(conn, None, &taken).await?;
@@ -101,40 +148,30 @@ async fn take(
 }
 
 impl Store {
-    /// How many of the rows the action would change.
-    pub(crate) async fn changeable(&self, action: Action, ids: &[RowId]) -> Result<usize> {
-        let rest = format!("AND {}", action.allowed());
-        let read =
-            self.admin.insist(|conn| Box::pin(rows::read(conn, "status", ids.to_vec(), &rest)));
-        Ok(read.await?.len())
-    }
-
-    /// Changes those of the rows that still match the walk's filter, for `group` if one is named.
+    /// Changes those of the rows that still match the walk's filter.
     pub(crate) async fn change(
         &self,
         action: Action,
         walk: &Walk,
-        group: Option<&str>,
         ids: &[RowId],
         audit: &mut Audit,
     ) -> Result<Changed, Error> {
         let committing = &AtomicBool::new(false);
-        let (rest, entry) = (format!("AND {} AND {}", walk.condition, action.allowed()), &*audit);
+        let (selection, entry) = (&walk.selection, &*audit);
         let work = self.admin.insist(|conn| {
-            let rest = &rest;
             Box::pin(async move {
                 if committing.load(Relaxed) {
                     // Not repeated, because a replay that did commit would then run twice.
                     return Err(crate::store::Error::CommitUnanswered);
                 }
                 execute(conn, "BEGIN").await?;
-                let taken = take(conn, action, ids, rest).await?;
+                let taken = take(conn, action, selection, ids).await?;
                 let others: Vec<RowId> =
                     ids.iter().copied().filter(|id| !taken.contains(id)).collect();
-                let left = rows::ids(&rows::read(conn, "size", others, rest).await?)?;
+                let left = rows::ids(&changeable(conn, action, selection, others, "").await?)?;
 
-                let targets = match group {
-                    Some(group) => self.rows_of_group(conn, taken, group).await?,
+                let targets = match &selection.groups {
+                    Some(groups) => self.rows_of_group(conn, taken, groups).await?,
                     None => taken,
                 };
                 let changed = targets.len();
@@ -160,7 +197,7 @@ impl Store {
         &self,
         conn: &mut MySqlConnection,
         ids: Vec<RowId>,
-        name: &str,
+        wanted: &[GroupId],
     ) -> Result<Vec<RowId>> {
         let mut unassigned: BTreeMap<String, Vec<RowId>> = BTreeMap::new();
         let mut targets = Vec::new();
@@ -174,14 +211,10 @@ impl Store {
         }
         for (topic, ids) in unassigned {
             let named = groups::named(conn, &topic).await?;
-            let Some(ours) = named.iter().find(|group| group.name == name) else { continue };
-            // Copying a message before it is due would put it out of the reach of a cancel.
-            let due = if named.len() > 1 {
-                format!("AND (status > 0 OR execute_at <= {NOW})")
-            } else {
-                String::new()
+            let Some(ours) = named.iter().find(|group| wanted.contains(&group.id)) else {
+                continue;
             };
-            let found = rows::read(conn, &rows::details(BATCH_BYTES), ids.clone(), &due).await?;
+            let found = rows::read(conn, &rows::details(BATCH_BYTES), ids.clone(), "").await?;
             let listed = found.iter().map(Listed::read).collect::<Result<_>>()?;
             let rows = rows::load(conn, listed, rows::Purpose::Copy).await?;
             let closed = rows::lock(conn, ids, "status = 4").await?;

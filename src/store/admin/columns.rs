@@ -5,17 +5,60 @@ use std::time::SystemTime;
 use sqlx::mysql::MySqlRow;
 
 use crate::limits::fitting;
-use crate::store::failures::LAST_ERROR;
-use crate::store::sql::{EPOCH, get};
-use crate::store::{Result, RowId, rows};
+use crate::records::name as shown;
+use crate::store::sql::{EPOCH, Hex, get, list, literal};
+use crate::store::{Lane, Result, RowId, rows};
 use crate::time::Micros;
 
 /// The payloads that one transaction rewrites.
 pub(super) const BATCH_BYTES: usize = 8 << 20;
 
-/// The last failure, with its numbers taken out so that like errors compare equal.
-pub(super) fn error_pattern() -> String {
-    format!("CAST(REGEXP_REPLACE(LEFT(COALESCE({LAST_ERROR}, ''), 200), '[0-9]+', '#') AS BINARY)")
+/// A topic's or group's name, as a filter takes it.
+pub(super) fn name(row: &MySqlRow, index: usize) -> Result<String> {
+    Ok(optional_name(row, index)?.unwrap_or_default())
+}
+
+pub(super) fn optional_name(row: &MySqlRow, index: usize) -> Result<Option<String>> {
+    Ok(get::<Option<&[u8]>>(row, index)?.map(shown::name))
+}
+
+pub(super) fn optional_key(row: &MySqlRow, index: usize) -> Result<Option<String>> {
+    Ok(get::<Option<&[u8]>>(row, index)?.map(shown::key))
+}
+
+/// A condition that `column` has the name that is shown as `text`.
+pub(super) fn is_name(column: &str, text: &str) -> String {
+    is_among(column, &shown::stored(text, shown::name))
+}
+
+pub(super) fn is_key(column: &str, text: &str) -> String {
+    is_among(column, &shown::stored(text, shown::key))
+}
+
+fn is_among(column: &str, values: &[Vec<u8>]) -> String {
+    match values {
+        [] => "FALSE".into(),
+        [value] => format!("{column} = {}", literal(value)),
+        _ => format!("{column} IN ({})", list(values.iter().map(literal))),
+    }
+}
+
+/// A condition for the rows of one of the catalog's lanes.
+pub(super) fn in_lane(lane: &Lane) -> String {
+    format!("{} AND lane = {}", is_name("topic", &lane.topic), lane.number())
+}
+
+/// A table `j` of the catalog's lanes: `n` is the place among them, and `topic` is in hexadecimal.
+pub(super) fn lane_table(lanes: &[Lane]) -> String {
+    let rows = lanes.iter().enumerate().flat_map(|(index, lane)| {
+        let topics = shown::stored(&lane.topic, shown::name).into_iter();
+        topics.map(move |topic| format!(r#"[{index},"{}",{}]"#, Hex(topic), lane.number()))
+    });
+    format!(
+        "JSON_TABLE('[{}]', '$[*]' COLUMNS (n INT UNSIGNED PATH '$[0]',
+            topic VARBINARY(256) PATH '$[1]', lane INT UNSIGNED PATH '$[2]')) j",
+        list(rows)
+    )
 }
 
 pub(super) fn optional_micros(column: &str) -> String {

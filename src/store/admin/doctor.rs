@@ -7,7 +7,7 @@ use sqlx::{Connection, MySqlPool};
 
 use crate::store::connections::connect;
 use crate::store::server::Server;
-use crate::store::sql::text;
+use crate::store::sql::{execute, text};
 use crate::store::{Result, Store, error, schema};
 
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -21,6 +21,16 @@ impl Store {
             conn.close().await.map(|()| server.is_ok())
         });
         Ok(server_is_fit.await? && schema::check(pool).await.is_err())
+    }
+
+    /// Opens the table of messages on a new connection, so that no slow call of ours is in the way.
+    pub(crate) async fn probe(&self, deadline: Duration) -> Result<()> {
+        error::within(deadline, async {
+            let mut conn = connect(&self.pool).await?;
+            execute(&mut conn, "SELECT 1 FROM mq_message LIMIT 0").await?;
+            Result::<()>::Ok(conn.close().await?)
+        })
+        .await
     }
 
     /// The settings that decide what a crash of the server loses, and its version.

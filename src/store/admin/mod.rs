@@ -1,22 +1,26 @@
 //! The statements behind the admin API. They run on connections of their own.
 
 mod audit;
+mod by_ending;
+mod by_id;
 mod catalog;
 mod change;
 mod columns;
 mod control;
+mod counts;
 mod doctor;
 mod read;
+mod selection;
 mod stats;
 mod walk;
 
 pub(crate) use audit::Audit;
 pub(crate) use catalog::Catalog;
-pub(crate) use change::Action;
 #[cfg(feature = "rabbitmq")]
 pub(super) use change::again;
-pub(crate) use stats::LaneStats;
-pub(crate) use walk::Walk;
+pub(crate) use change::{Action, Obstacle};
+pub(crate) use counts::LaneStats;
+pub(crate) use walk::{Found, Order, Walk};
 
 use sqlx::mysql::MySqlRow;
 

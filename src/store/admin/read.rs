@@ -4,17 +4,15 @@ use std::collections::HashMap;
 
 use sqlx::mysql::MySqlRow;
 
-use super::columns::{error_pattern, optional_micros, optional_time, time};
+use super::columns::{
+    is_name, name, optional_key, optional_micros, optional_name, optional_time, time,
+};
 use crate::Priority;
-use crate::records::{Count, Entry, ErrorGroup, GroupState, MessageInfo, Status};
+use crate::records::{Entry, GroupState, MessageInfo, Status};
 use crate::store::payloads::PAYLOAD;
 use crate::store::rows::{self, matching};
 use crate::store::sql::{get, list, literal, micros, optional_text, text};
-use crate::store::{Kind, Lane, Position, Result, RowId, Store};
-
-/// How many dead letters are looked at to group them, in all and at least for each lane.
-const ERROR_SAMPLE: usize = 20_000;
-const LEAST_ERROR_SAMPLE: usize = 100;
+use crate::store::{Kind, Result, RowId, Store};
 
 fn entries_sql(condition: &str) -> String {
     format!(
@@ -22,7 +20,8 @@ fn entries_sql(condition: &str) -> String {
             status = 0 AND stage = {waiting}, holds_key, retry_count, {due}, {updated},
             (SELECT host FROM mq_instance i WHERE i.id = owner AND status = 1), failures,
             dedup_key, ordering_key, {created}, IF(LENGTH(payload) > 0, LENGTH(payload), COALESCE(apart, 0)),
-            LEFT({PAYLOAD}, {preview}), priority, {expires}
+            LEFT({PAYLOAD}, {preview}), priority, {expires},
+            EXISTS (SELECT 1 FROM mq_group g WHERE g.id = group_id AND g.removed > 0)
         FROM mq_message FORCE INDEX (PRIMARY) WHERE {condition} ORDER BY id, copy",
         waiting = Kind::Waiting,
         due = micros("execute_at"),
@@ -34,13 +33,13 @@ fn entries_sql(condition: &str) -> String {
 }
 
 fn entry(row: &MySqlRow) -> Result<Entry> {
-    let status = Status::ALL.get(usize::from(get::<u8>(row, 4)?));
     Ok(Entry {
         id: get(row, 0)?,
-        topic: text(row, 2)?,
+        topic: name(row, 2)?,
         state: GroupState {
-            group: optional_text(row, 3)?,
-            status: status.copied().unwrap_or(Status::Closed),
+            group: optional_name(row, 3)?,
+            group_removed: get::<u8>(row, 19)? == 1,
+            status: Status::from_column(get(row, 4)?),
             blocked: get::<u8>(row, 5)? == 1,
             holds_key: get::<u8>(row, 6)? == 1,
             retry_count: get(row, 7)?,
@@ -51,8 +50,8 @@ fn entry(row: &MySqlRow) -> Result<Entry> {
             host: optional_text(row, 10)?,
             failures: serde_json::from_str(&text(row, 11)?).unwrap_or_default(),
         },
-        dedup_key: optional_text(row, 12)?,
-        ordering_key: optional_text(row, 13)?,
+        dedup_key: optional_key(row, 12)?,
+        ordering_key: optional_key(row, 13)?,
         created_at: time(row, 14)?,
         payload_bytes: get(row, 15)?,
         preview: text(row, 16)?,
@@ -124,40 +123,9 @@ impl Store {
     ) -> Result<Vec<RowId>> {
         let sql = format!(
             "SELECT id, MIN(copy) FROM mq_message FORCE INDEX (PRIMARY)
-            WHERE id > {after} AND id <= {last} AND topic = {} GROUP BY id ORDER BY id",
-            literal(topic)
+            WHERE id > {after} AND id <= {last} AND {} GROUP BY id ORDER BY id",
+            is_name("topic", topic)
         );
         rows::ids(&self.query(sql).await?)
-    }
-
-    /// Groups the dead letters of each lane. Lanes of one group give separate results.
-    pub(crate) async fn error_groups(&self, lanes: &[Lane]) -> Result<Vec<ErrorGroup>> {
-        let sample = (ERROR_SAMPLE / lanes.len().max(1)).max(LEAST_ERROR_SAMPLE);
-        let mut groups = Vec::new();
-        for lane in lanes {
-            let sql = format!(
-                "SELECT (SELECT name FROM mq_group g WHERE g.id = d.group_id), pattern, COUNT(*), MAX(id), MAX(died)
-                FROM (SELECT id, group_id, {pattern} AS pattern, {died} AS died {entries} AND status = 3
-                    ORDER BY lane_at DESC, id DESC LIMIT {sample}) d
-                GROUP BY d.group_id, pattern",
-                pattern = error_pattern(),
-                died = micros("updated_at"),
-                entries = lane.entries(Position::HEAD),
-            );
-            let rows = self.query(sql).await?;
-            let capped =
-                rows.iter().map(|row| get::<u64>(row, 2)).sum::<Result<u64>>()? == sample as u64;
-            for row in rows {
-                groups.push(ErrorGroup {
-                    topic: lane.topic.to_string(),
-                    group: optional_text(&row, 0)?,
-                    pattern: text(&row, 1)?,
-                    count: Count { value: get(&row, 2)?, capped },
-                    example: get(&row, 3)?,
-                    latest: time(&row, 4)?,
-                });
-            }
-        }
-        Ok(groups)
     }
 }

@@ -1,83 +1,16 @@
-//! Counting lanes, and reading what instances have reported.
+//! Reading what instances have reported.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Catalog;
 use super::columns::{optional_micros, optional_time, time};
-use crate::records::{Count, InstanceInfo, Minute, ScheduleInfo};
-use crate::store::sql::{NOW, NOW_MICROS, get, join, list, micros, text};
-use crate::store::{GroupId, Kind, Lane, Limits, Position, Result, Store, Tally, flow};
+use crate::records::{InstanceInfo, Minute, ScheduleInfo};
+use crate::store::sql::{NOW, NOW_MICROS, get, list, micros, text};
+use crate::store::{GroupId, Limits, Result, Store, Tally, flow};
 use crate::time::Micros;
 
-/// The index entries, and the whole rows, that one call reads. The lanes share them.
-const ENTRIES: usize = 200_000;
-const ROWS: usize = 10_000;
-
-#[derive(Debug)]
-pub(crate) struct LaneStats {
-    pub(crate) lane: Lane,
-    /// All of the lane, unless it is sorted by due time.
-    pub(crate) due: Count,
-    pub(crate) not_due: Count,
-    /// Running rows near the head, and the group that runs them.
-    pub(crate) running: u64,
-    pub(crate) running_in: GroupId,
-    /// Dead rows near the head of a lane that is not for them alone.
-    pub(crate) dead: u64,
-    pub(crate) oldest: Option<Duration>,
-}
-
 impl Store {
-    pub(crate) async fn lane_stats(&self, lanes: Vec<Lane>) -> Result<Vec<LaneStats>> {
-        let share = |total: usize| total / lanes.len().max(1);
-        let (cap, window) = (share(ENTRIES).clamp(1000, 100_000), share(ROWS).clamp(100, 2000));
-        let count = |lane: &Lane, condition: &str| {
-            let entries = lane.entries(Position::HEAD);
-            format!("(SELECT COUNT(*) FROM (SELECT 1 {entries} AND {condition} LIMIT {cap}) c)")
-        };
-        let select = |(index, lane): (usize, &Lane)| {
-            let (due, not_due) = match lane.kind {
-                Kind::New | Kind::Ready | Kind::Suspect => (
-                    count(lane, &format!("lane_at <= {NOW_MICROS}")),
-                    count(lane, &format!("lane_at > {NOW_MICROS}")),
-                ),
-                _ => (count(lane, "TRUE"), "0".into()),
-            };
-            let rows = if matches!(lane.kind, Kind::Dead | Kind::Callback) { 0 } else { window };
-            format!(
-                "SELECT {index}, {due}, {not_due}, COUNT(IF(status = 1, 1, NULL)),
-                    COALESCE(MAX(IF(status = 1, group_id, 0)), 0), COUNT(IF(status = 3, 1, NULL)),
-                    {NOW_MICROS}, MIN(IF(status < 2, since, NULL))
-                FROM (SELECT status, group_id, {since} AS since {entries} ORDER BY lane_at, id LIMIT {rows}) head",
-                since = micros("IF(retry_count > 0, created_at, GREATEST(created_at, execute_at))"),
-                entries = lane.entries(Position::HEAD),
-            )
-        };
-        let mut stats = Vec::new();
-        for lanes in lanes.chunks(100) {
-            for row in self.query(join(lanes.iter().enumerate().map(select), " UNION ALL ")).await?
-            {
-                let count = |index| {
-                    get(&row, index).map(|value| Count { value, capped: value == cap as u64 })
-                };
-                let Some(lane) = lanes.get(get::<u64>(&row, 0)? as usize) else { continue };
-                let (now, since) =
-                    (Micros(get(&row, 6)?), get::<Option<i64>>(&row, 7)?.map(Micros));
-                stats.push(LaneStats {
-                    lane: lane.clone(),
-                    due: count(1)?,
-                    not_due: count(2)?,
-                    running: get(&row, 3)?,
-                    running_in: GroupId(get(&row, 4)?),
-                    dead: get(&row, 5)?,
-                    oldest: since.filter(|since| *since <= now).map(|since| now.since(since)),
-                });
-            }
-        }
-        Ok(stats)
-    }
-
     pub(crate) async fn limits(&self) -> Result<HashMap<GroupId, Limits>> {
         self.admin.insist(|conn| Box::pin(flow::stored(conn, "TRUE"))).await
     }

@@ -1,127 +1,177 @@
-//! Going through the messages that match a filter, newest first, a bounded step at a time.
+//! Going through the messages that match a filter, a bounded step at a time.
+//!
+//! The order is one that no message can change while it matches. Each that matches throughout is
+//! then met exactly once, however the queue moves it between lanes.
+
+use std::time::SystemTime;
+
+use sqlx::mysql::MySqlRow;
 
 use super::Catalog;
-use super::columns::error_pattern;
-use crate::records::{Cursor, Filter};
-use crate::store::sql::{datetime, get, join, list, literal};
-use crate::store::{Lane, Result, RowId, Store};
-use crate::time::Micros;
+use super::by_id::Costs;
+use super::change::{Action, Obstacle};
+use super::columns::{name, time};
+use super::selection::Selection;
+use crate::records::{Cursor, Filter, Status};
+use crate::store::sql::{get, micros, text};
+use crate::store::{GroupId, Lane, Result, RowId, Store};
 
-/// The most index entries that one step reads, unless it is asked for more matches than that allows.
-const STEP_ROWS: usize = 20_000;
-/// Each lane gives a whole stride, so this bounds the memory when many are deep.
-const ROWS_PER_STATEMENT: usize = 100_000;
-const LANES_PER_STATEMENT: usize = 200;
+/// The most rows that one step reads, unless it is asked for more matches than that allows.
+pub(super) const STEP_ROWS: usize = 20_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    LowestId,
+    HighestId,
+    /// Only for done or closed messages, whose time of ending is final.
+    LatestEnding,
+}
+
+impl Order {
+    /// The order of a list.
+    pub(crate) fn newest_first(filter: &Filter) -> Self {
+        match (filter.id, filter.status) {
+            (None, Some(Status::Done | Status::Closed)) => Self::LatestEnding,
+            _ => Self::HighestId,
+        }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Walk {
-    /// `None` goes by id, since the filter names nothing that the index has.
-    lanes: Option<Vec<Lane>>,
-    id: Option<u64>,
-    /// The whole filter, for a row of `mq_message`.
-    pub(super) condition: String,
+    pub(super) selection: Selection,
+    pub(super) order: Order,
+    /// Where the matches can be. `None` if the filter names nothing that the index has.
+    pub(super) lanes: Option<Vec<Lane>>,
+    pub(super) id: Option<u64>,
+    action: Option<Action>,
+    with_errors: bool,
+    /// The last row that was read.
     pub(crate) cursor: Option<Cursor>,
     pub(crate) finished: bool,
-    /// Grows while matches are rare.
-    stride: usize,
+    /// How many rows a step reads. It grows while matches are rare.
+    pub(super) stride: usize,
+    pub(super) costs: Costs,
+}
+
+/// A row that matches.
+#[derive(Debug)]
+pub(crate) struct Found {
+    pub(crate) row: RowId,
+    /// What keeps the walk's action from changing it.
+    pub(crate) obstacle: Option<Obstacle>,
+    /// Only from a walk [`with_errors`](Walk::with_errors).
+    pub(crate) failure: Option<LastFailure>,
+}
+
+#[derive(Debug)]
+pub(crate) struct LastFailure {
+    pub(crate) topic: String,
+    pub(crate) group: GroupId,
+    pub(crate) at: SystemTime,
+    /// Empty if none was recorded.
+    pub(crate) error: String,
+}
+
+/// A row that a step has read, and the match that it is.
+pub(super) type Seen = (Cursor, Option<Found>);
+
+impl Walk {
+    pub(crate) fn new(catalog: &Catalog, filter: &Filter, order: Order) -> Self {
+        let indexed =
+            filter.topic.is_some() || filter.group.is_some() || filter.implied_status().is_some();
+        Self {
+            selection: Selection::new(catalog, filter),
+            order,
+            lanes: (indexed && filter.id.is_none()).then(|| catalog.lanes(filter)),
+            id: filter.id,
+            action: None,
+            with_errors: false,
+            cursor: None,
+            finished: false,
+            stride: 0,
+            costs: Costs::default(),
+        }
+    }
+
+    /// In the order that `action` needs, and telling which rows it cannot change.
+    pub(crate) fn for_action(catalog: &Catalog, filter: &Filter, action: Action) -> Self {
+        // Ordered messages must become pending oldest first, and be closed newest first, or one
+        // would run ahead of its turn.
+        let order = if action == Action::Close { Order::HighestId } else { Order::LowestId };
+        Self { action: Some(action), ..Self::new(catalog, filter, order) }
+    }
+
+    pub(crate) fn with_errors(self) -> Self {
+        Self { with_errors: true, ..self }
+    }
+
+    /// Ends a walk towards higher ids once it is past `id`, so that it does not chase a sender.
+    pub(crate) fn stop_past(&mut self, id: u64) {
+        self.finished |= self.order == Order::LowestId && self.cursor.is_some_and(|at| at.id > id);
+    }
+
+    /// What [`read`](Self::read) expects.
+    pub(super) fn columns(&self) -> String {
+        let Self { selection, with_errors, .. } = self;
+        let at = if self.order == Order::LatestEnding { "lane_at" } else { "0" };
+        let obstacle = self.action.map_or("0".into(), |action| action.obstacle(selection));
+        let (condition, error) = (&selection.condition, selection.error_column(*with_errors));
+        let columns = format!("id, copy, {at}, IF({condition}, {obstacle}, NULL), {error}");
+        match with_errors {
+            true => format!("{columns}, topic, group_id, {}", micros("updated_at")),
+            false => columns,
+        }
+    }
+
+    pub(super) fn read(&self, found: &MySqlRow) -> Result<Seen> {
+        let (row, error) = (RowId::read(found)?, text(found, 4)?);
+        let place = Cursor { at: get(found, 2)?, id: row.id, copy: row.copy };
+        let obstacle = get::<Option<u8>>(found, 3)?.filter(|_| self.selection.accepts(&error));
+        let Some(obstacle) = obstacle else { return Ok((place, None)) };
+        let failure = match self.with_errors {
+            true => Some(LastFailure {
+                topic: name(found, 5)?,
+                group: GroupId(get(found, 6)?),
+                at: time(found, 7)?,
+                error,
+            }),
+            false => None,
+        };
+        Ok((place, Some(Found { row, obstacle: Obstacle::from_code(obstacle), failure })))
+    }
+
+    /// Keeps the first stride of the rows, in the walk's order.
+    pub(super) fn sort(&self, seen: &mut Vec<Seen>) {
+        seen.sort_unstable_by_key(|(place, _)| *place);
+        seen.dedup_by_key(|(place, _)| *place);
+        if self.order != Order::LowestId {
+            seen.reverse();
+        }
+        seen.truncate(self.stride);
+    }
 }
 
 impl Store {
-    pub(crate) async fn walk(&self, filter: &Filter, cursor: Option<Cursor>) -> Result<Walk> {
-        let catalog = self.catalog().await?;
-        let indexed = filter.topic.is_some() || filter.group.is_some() || filter.status.is_some();
-        let lanes = match indexed && filter.id.is_none() {
-            true => Some(self.occupied(catalog.lanes(filter)).await?),
-            false => None,
-        };
-        let condition = condition(&catalog, filter);
-        Ok(Walk { lanes, id: filter.id, condition, cursor, finished: false, stride: 0 })
-    }
-
     /// Returns up to `wanted` more matches, and perhaps none.
-    pub(crate) async fn step(&self, walk: &mut Walk, wanted: usize) -> Result<Vec<RowId>> {
-        let sources = walk.lanes.as_ref().map_or(1, Vec::len).max(1);
-        walk.stride = walk.stride.min(STEP_ROWS / sources).max(wanted + 1);
-        let (stride, condition) = (walk.stride, &walk.condition);
-        let Cursor { at, id, copy } =
-            walk.cursor.unwrap_or(Cursor { at: i64::MAX, id: u64::MAX, copy: u32::MAX });
-        let before = format!("(id < {id} OR (id = {id} AND copy < {copy}))");
-
-        let statements = match &walk.lanes {
-            None => vec![format!(
-                "SELECT id, copy, 0, {condition} FROM mq_message FORCE INDEX (PRIMARY)
-                WHERE {before} AND {only} ORDER BY id DESC, copy DESC LIMIT {stride}",
-                only = walk.id.map_or("TRUE".into(), |id| format!("id = {id}")),
-            )],
-            Some(lanes) => {
-                // The index ends in `copy` too, but naming it would make MySQL sort the whole lane.
-                let newest = |lane: &Lane| {
-                    format!(
-                        "(SELECT id, copy, lane_at, {condition} FROM mq_message FORCE INDEX (by_lane)
-                        WHERE topic = {topic} AND lane = {number} AND (lane_at < {at} OR (lane_at = {at} AND {before}))
-                        ORDER BY lane_at DESC, id DESC LIMIT {stride})",
-                        topic = literal(&*lane.topic),
-                        number = lane.number(),
-                    )
-                };
-                let at_once = (ROWS_PER_STATEMENT / stride).clamp(1, LANES_PER_STATEMENT);
-                let union = |lanes: &[Lane]| join(lanes.iter().map(newest), " UNION ALL ");
-                lanes.chunks(at_once).map(union).collect()
-            }
+    pub(crate) async fn step(&self, walk: &mut Walk, wanted: usize) -> Result<Vec<Found>> {
+        let seen = match walk.order {
+            Order::LatestEnding => self.next_by_ending(walk, wanted).await?,
+            Order::LowestId | Order::HighestId => self.next_by_id(walk, wanted).await?,
         };
-        let mut seen = Vec::new();
-        for sql in statements {
-            for row in self.query(sql).await? {
-                let RowId { id, copy } = RowId::read(&row)?;
-                seen.push((
-                    Cursor { at: get(&row, 2)?, id, copy },
-                    get::<Option<u8>>(&row, 3)? == Some(1),
-                ));
-            }
-            seen.sort_unstable_by_key(|(place, _)| std::cmp::Reverse(*place));
-            seen.truncate(stride);
-        }
-
-        walk.finished = seen.len() < stride;
+        walk.finished = seen.len() < walk.stride;
         let mut matches = Vec::new();
-        for (place, is_match) in seen {
-            if is_match && matches.len() == wanted {
+        for (place, found) in seen {
+            if found.is_some() && matches.len() == wanted {
                 walk.finished = false;
                 break;
             }
             walk.cursor = Some(place);
-            matches.extend(is_match.then_some(RowId { id: place.id, copy: place.copy }));
+            matches.extend(found);
         }
         if matches.len() < wanted {
             walk.stride *= 4;
         }
         Ok(matches)
     }
-}
-
-fn condition(catalog: &Catalog, filter: &Filter) -> String {
-    let time = |time| datetime(Micros::from_system(time).unwrap_or_default());
-    let in_group = |name: &String| {
-        let groups = catalog.topics.values().flat_map(|entry| &entry.groups);
-        let ids = groups.filter(|group| group.name == *name).map(|group| i64::from(group.id.0));
-        // An empty list is not SQL.
-        let ids = list(ids.chain([-1]));
-        format!(
-            "(group_id IN ({ids}) OR (group_id = 0 AND topic IN
-                (SELECT g.topic FROM mq_group g WHERE g.name = {} AND g.removed = 0)))",
-            literal(name)
-        )
-    };
-    let parts = [
-        Some("TRUE".to_owned()),
-        filter.topic.as_ref().map(|topic| format!("topic = {}", literal(topic))),
-        filter.status.map(|status| format!("status = {}", status as u8)),
-        filter.group.as_ref().map(in_group),
-        filter.ordering_key.as_ref().map(|key| format!("ordering_key = {}", literal(key))),
-        filter.since.map(|since| format!("created_at >= '{}'", time(since))),
-        filter.until.map(|until| format!("created_at < '{}'", time(until))),
-        filter.holds_key.then(|| "holds_key = 1".to_owned()),
-        filter.error.as_ref().map(|error| format!("{} = {}", error_pattern(), literal(error))),
-    ];
-    format!("({})", join(parts.into_iter().flatten(), " AND "))
 }

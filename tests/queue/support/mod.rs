@@ -191,6 +191,13 @@ impl Db {
         .await;
     }
 
+    /// Plants dead letters of `jobs`. Their group's id and their error are SQL, and may use `n`.
+    pub(crate) async fn plant_dead(&self, count: u64, group: &str, error: &str) {
+        let failure = format!("JSON_OBJECT('at', '2020-01-01T00:00:00Z', 'error', {error})");
+        let values = format!("'jobs', n, 3, 2, {group}, JSON_ARRAY({failure})");
+        self.plant(count, "topic, payload, status, stage, group_id, failures", &values).await;
+    }
+
     /// Returns once the scan, a claim and a settle of `queue` have each run after this call.
     pub(crate) async fn round_trip(&self, queue: &Queue) {
         queue.subscribe(&OTHER).replace().handle(|_| async { Ok(()) }).await.unwrap();

@@ -2,15 +2,18 @@
 
 use std::io::{IsTerminal, stderr};
 
-use reliable_mq::admin::{Admin, By, Change, Filter, Outcome, Status};
+use reliable_mq::admin::{Admin, By, Change, ErrorGroup, Filter, Outcome, Preview, Status};
 use serde_json::json;
 
-use super::Context;
+use super::{Context, errors};
 use crate::confirm::{Author, confirm};
 use crate::filter::FilterArgs;
 use crate::output::human::counted;
 use crate::output::{self, Out, progress};
 use crate::problem::{Exit, Problem, Result};
+
+/// More rows than this would push the question off the screen.
+const ERRORS_SHOWN: usize = 15;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -95,7 +98,10 @@ impl Plan<'_> {
             filter.id = Some(id);
             let change = self.action.of(self.admin, &filter, &self.by);
             let result = if self.dry_run { change.dry_run() } else { change }.await;
-            match result.map_err(Problem::from).and_then(|outcome| self.report(&filter, outcome)) {
+            match result
+                .map_err(Problem::from)
+                .and_then(|outcome| self.report(&filter, outcome, &[]))
+            {
                 Ok(()) | Err(Problem { exit: Exit::PipeClosed, .. }) => {}
                 Err(problem)
                     if ids.len() > 1 && matches!(problem.exit, Exit::NotFound | Exit::Refused) =>
@@ -112,29 +118,31 @@ impl Plan<'_> {
 
     async fn by_filter(&self, mut filter: Filter, yes: bool, database: &str) -> Result {
         let (verb, _, status) = self.action.words();
-        filter.status.get_or_insert(status);
+        filter.status = filter.implied_status().or(Some(status));
         let mut total = None;
         // Counting first is for a question or a progress bar, and a script with --yes has neither.
         if self.dry_run || !yes || stderr().is_terminal() {
-            let found = self.count(&filter).await?;
+            let Preview { outcome: found, errors, .. } = self.count(&filter).await?;
             if self.dry_run || (found.changed == 0 && !found.capped) {
-                return self.report(&filter, found);
+                return self.report(&filter, found, &errors);
             }
             if !yes {
+                covered(&errors).into_iter().for_each(output::to_stderr);
+                skips(found, "It skips", "message").for_each(|line| output::note(&line));
                 confirm(&format!("{verb} {} ({filter}) in {database}", how_many(found)))?;
             }
             total = (!found.capped).then_some(found.changed + found.skipped);
         }
         let outcome = self.apply(&filter, total).await?;
-        self.report(&filter, outcome)
+        self.report(&filter, outcome, &[])
     }
 
-    async fn count(&self, filter: &Filter) -> Result<Outcome> {
+    async fn count(&self, filter: &Filter) -> Result<Preview> {
         let spinner = progress::bar(None).with_message("Counting");
         let show = |so_far: Outcome| {
             spinner.set_message(format!("Counting: {}", counted(so_far.changed, "message")))
         };
-        Ok(self.action.of(self.admin, filter, &self.by).dry_run().on_progress(show).await?)
+        Ok(self.action.of(self.admin, filter, &self.by).on_progress(show).preview().await?)
     }
 
     async fn apply(&self, filter: &Filter, total: Option<u64>) -> Result<Outcome> {
@@ -160,7 +168,7 @@ impl Plan<'_> {
         })
     }
 
-    fn report(&self, filter: &Filter, outcome: Outcome) -> Result {
+    fn report(&self, filter: &Filter, outcome: Outcome, errors: &[ErrorGroup]) -> Result {
         let Outcome { changed, skipped, capped, .. } = outcome;
         let (verb, past, _) = self.action.words();
         let did = if self.dry_run { format!("Would {verb}") } else { past.into() };
@@ -170,19 +178,34 @@ impl Plan<'_> {
             None if changed + skipped == 0 => format!("No message matches {filter}."),
             None => format!("{did} {} ({filter}).", how_many(outcome)),
         };
-        if skipped > 0 {
-            let noun = if filter.id.is_some() { "group" } else { "message" };
-            sentence += &format!(
-                " Skipped {}: locked, or in a state that forbids it.",
-                counted(skipped, noun)
-            );
-        }
+        let noun = if filter.id.is_some() { "group" } else { "message" };
+        let skipping = if self.dry_run { " Would skip" } else { " Skipped" };
+        sentence.extend(skips(outcome, skipping, noun));
         let object = json!({
-            "action": verb, "id": filter.id, "dry_run": self.dry_run,
-            "changed": changed, "skipped": skipped, "capped": capped,
+            "action": verb, "id": filter.id, "dry_run": self.dry_run, "changed": changed,
+            "skipped": skipped, "skipped_because": outcome.skipped_because, "capped": capped,
+            "errors": errors,
         });
-        self.out.result(object, &sentence)
+        self.out.result(object, &sentence)?;
+        covered(errors).filter(|_| !self.out.json).map_or(Ok(()), |table| self.out.text(table))
     }
+}
+
+/// A sentence for each reason to skip.
+fn skips(outcome: Outcome, verb: &str, noun: &str) -> impl Iterator<Item = String> {
+    let reasons = outcome.skipped_because.reasons();
+    reasons.map(move |(count, reason)| format!("{verb} {}: {reason}.", counted(count, noun)))
+}
+
+/// The errors that a change covers, safe for a terminal.
+fn covered(errors: &[ErrorGroup]) -> Option<String> {
+    let (shown, rest) = errors.split_at(errors.len().min(ERRORS_SHOWN));
+    let mut text = errors::table(shown).render();
+    if !rest.is_empty() {
+        let rest = counted(rest.len() as u64, "rarer error");
+        text += &format!("\nAnd {rest}, which `errors` lists with the same filters.");
+    }
+    (!shown.is_empty()).then_some(text)
 }
 
 fn how_many(outcome: Outcome) -> String {

@@ -1,12 +1,13 @@
 //! `pause`, `resume` and `remove-group`
 
+use reliable_mq::Error;
 use serde_json::json;
 
 use super::Context;
 use crate::confirm::{Author, confirm};
 use crate::output::human::counted;
 use crate::output::{progress, warn};
-use crate::problem::Result;
+use crate::problem::{Exit, Result};
 
 #[derive(clap::Args)]
 pub(crate) struct PauseArgs {
@@ -76,7 +77,10 @@ pub(super) async fn remove_group(Context { database, out }: &Context, args: Remo
         confirm(&format!("remove {name} from {} for good{also}", database.name()?))?;
     }
     let spinner = progress::bar(None).with_message("Removing");
-    let closed = admin.remove_group(topic, group, args.force, &by).await?;
+    let closed = match admin.remove_group(topic, group, args.force, &by).await {
+        Err(Error::Refused(text)) => Err(Exit::Refused.because(format!("{text} with --force")))?,
+        result => result?,
+    };
     drop(spinner);
     let sentence = format!("Removed {name}, and closed {}.", counted(closed, "message"));
     out.result(

@@ -3,24 +3,28 @@
 use reliable_mq::admin::ErrorGroup;
 
 use super::Context;
-use crate::filter::Scope;
-use crate::output::human;
+use crate::filter::FilterArgs;
 use crate::output::table::Column::{Number, Text, Wrapped};
 use crate::output::table::{Table, Tone, cell, count, optional};
+use crate::output::{human, warn};
 use crate::problem::Result;
 
-pub(super) async fn run(Context { database, out }: &Context, scope: Scope) -> Result {
-    let lots = scope.dead_by_error(database.admin().await?).await?;
-    out.rows(&lots, table, "There are no dead letters.")?;
-    if !lots.is_empty() {
+pub(super) async fn run(Context { database, out }: &Context, args: FilterArgs) -> Result {
+    let admin = database.admin().await?;
+    let empty = if args.is_empty() { "There are no dead letters." } else { "No message matches." };
+    let report = admin.errors(&args.resolve(admin).await?).await?;
+    out.rows(&report.groups, table, if report.capped { "Nothing so far." } else { empty })?;
+    if report.capped {
+        warn("counting stopped before the oldest messages: narrow it with --topic or --until");
+    } else if !report.groups.is_empty() {
         out.hint("Next: `show EXAMPLE`, then `resend` or `close` with --error 'part of the error'");
     }
     Ok(())
 }
 
-fn table(lots: &[ErrorGroup]) -> Table {
+pub(super) fn table(lots: &[ErrorGroup]) -> Table {
     let columns = [
-        Number("DEAD"),
+        Number("COUNT"),
         Text("TOPIC"),
         Text("GROUP"),
         Text("LATEST"),

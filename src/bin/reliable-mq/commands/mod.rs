@@ -19,7 +19,7 @@ mod stats;
 mod tail;
 
 use crate::database::Database;
-use crate::filter::Scope;
+use crate::filter::FilterArgs;
 use crate::output::Out;
 use crate::problem::Result;
 use change::Action;
@@ -72,8 +72,8 @@ enum Command {
     List(list::ListArgs),
     /// Show one message, with its payload and its failures in each group
     Show(show::Args),
-    /// Count dead letters by their error
-    Errors(Scope),
+    /// Count dead letters, or with --status other messages, by their last error
+    Errors(FilterArgs),
     /// List the ordering keys that a dead letter holds up
     HeldKeys(list::Paging),
     /// Watch a topic's new messages without consuming them

@@ -95,6 +95,9 @@ fn group(state: &GroupState) -> Vec<String> {
         Status::Pending => field("Due", &human::time_and_age(state.execute_at)),
         _ => field("Since", &human::time_and_age(state.updated_at)),
     });
+    if state.group_removed {
+        lines.push(field("Removed", "the group is gone, so this cannot run in it again"));
+    }
     lines.extend(state.host.iter().map(|host| field("Host", host)));
     if state.priority != Priority::Normal {
         lines.push(field("Priority", &state.priority.to_string()));

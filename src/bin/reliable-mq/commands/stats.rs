@@ -46,14 +46,14 @@ fn table(all: &[GroupStats]) -> Table {
         Text("STATE"),
     ];
     let row = |stats: &GroupStats| {
-        let (state, tone) = match stats {
-            GroupStats { topic_paused: true, .. } => ("topic paused".into(), Tone::Warning),
-            GroupStats { paused: true, .. } => ("paused".into(), Tone::Warning),
-            GroupStats { group: None, .. } => ("no group".into(), Tone::Bad),
-            GroupStats { instances: 0, .. } => ("no instance".into(), Tone::Bad),
-            _ => (human::counted(stats.instances, "instance"), Tone::Good),
+        let tone = match stats {
+            GroupStats { instances: 0, .. } => Tone::Bad,
+            _ if stats.hindrances().next().is_some() => Tone::Warning,
+            _ => Tone::Good,
         };
-        let state = [state].into_iter().chain(stats.limits()).collect::<Vec<_>>().join(", ");
+        let live = (stats.instances > 0).then(|| human::counted(stats.instances, "instance"));
+        let state = stats.hindrances().map(String::from).chain(live).chain(stats.limits());
+        let state = state.collect::<Vec<_>>().join(", ");
         [
             cell(&stats.topic),
             optional(stats.group.as_ref()),

@@ -126,7 +126,7 @@ impl Table {
         Self { columns }
     }
 
-    pub(super) fn render(mut self) -> String {
+    pub(crate) fn render(mut self) -> String {
         let mut table = comfy_table::Table::new();
         table.load_style(presets::NOTHING);
         if !console::colors_enabled() {
