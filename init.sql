@@ -140,6 +140,21 @@ CREATE TABLE IF NOT EXISTS mq_schedule (
     last_at  DATETIME(6)    NULL
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
+-- Schedules that were removed on purpose. Running instances store any other missing one again.
+CREATE TABLE IF NOT EXISTS mq_removed_schedule (
+    name       VARBINARY(128) NOT NULL PRIMARY KEY,
+    removed_at DATETIME(6)    NOT NULL
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- The heartbeat of each process that has registered schedules.
+CREATE TABLE IF NOT EXISTS mq_scheduler (
+    id         BIGINT UNSIGNED NOT NULL PRIMARY KEY,
+    beat_at    DATETIME(6)     NOT NULL,
+    timeout_ms BIGINT UNSIGNED NOT NULL COMMENT 'how long its heartbeat may stand still',
+    top_rank   BIGINT          NOT NULL COMMENT 'the highest of its ranks',
+    ranks      MEDIUMBLOB      NOT NULL COMMENT 'JSON object: for each schedule, a number that is higher for a later registration'
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
 -- Topics that are paused for all their groups.
 CREATE TABLE IF NOT EXISTS mq_paused_topic (
     topic VARBINARY(128) NOT NULL PRIMARY KEY

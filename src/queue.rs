@@ -28,7 +28,7 @@ pub struct Queue {
     shutdown: CancellationToken,
     upkeep: TaskTracker,
     #[cfg(feature = "cron")]
-    ticker: Arc<crate::cron::Ticker>,
+    scheduler: Arc<crate::cron::Scheduler>,
 }
 
 impl Queue {
@@ -49,7 +49,11 @@ impl Queue {
         let (shutdown, upkeep) = (CancellationToken::new(), TaskTracker::new());
         let queue = Self {
             #[cfg(feature = "cron")]
-            ticker: crate::cron::Ticker::new(instance.clone(), shutdown.clone(), upkeep.clone()),
+            scheduler: crate::cron::Scheduler::new(
+                instance.clone(),
+                shutdown.clone(),
+                upkeep.clone(),
+            ),
             subscriptions: Subscriptions::new(instance),
             shutdown,
             upkeep,
@@ -131,13 +135,13 @@ impl Queue {
         topic: &Topic<T>,
         payload: &T,
     ) -> crate::ScheduleBuilder {
-        crate::ScheduleBuilder::new(self.ticker.clone(), name.into(), topic, payload)
+        crate::ScheduleBuilder::new(self.scheduler.clone(), name.into(), topic, payload)
     }
 
     /// Removes a schedule for all instances. Returns whether there was one.
     #[cfg(feature = "cron")]
     pub async fn unschedule(&self, name: &str) -> Result<bool, Error> {
-        self.ticker.remove(name).await
+        self.scheduler.remove(name).await
     }
 
     /// Begins a subscription. It consumes from the moment that its `handle` call has been awaited.

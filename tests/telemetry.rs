@@ -21,6 +21,11 @@ async fn prometheus_gets_counters_gauges_and_histograms() {
     };
     queue.declare(&OTHER, ["absent"]).await.unwrap();
     queue.subscribe(&topic).max_retries(2).handle(handler).await.unwrap();
+    db.run(
+        "INSERT INTO mq_schedule (name, topic, payload, rule, zone, catch_up, next_at)
+        VALUES ('abandoned', 'other', '0', '@daily', 'UTC', 1, '2100-01-01')",
+    )
+    .await;
     tokio::spawn(queue.admin().export_metrics(ms(100)));
 
     let mut tx = queue.begin().await.unwrap();
@@ -40,6 +45,7 @@ async fn prometheus_gets_counters_gauges_and_histograms() {
         format!("blocked{group} 2"),
         format!("dead_letters{group} 1"),
         "unattended_groups 1".to_owned(),
+        "unattended_schedules 1".to_owned(),
         "up 1".to_owned(),
     ];
     wait_for(Vec::<&String>::new(), async || {

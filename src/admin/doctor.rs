@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use sqlx::MySqlPool;
 
-use super::{Admin, Finding, GroupStats, Level};
+use super::{Admin, Finding, GroupStats, Level, ScheduleInfo};
 use crate::Error;
 use crate::store::Store;
 
 /// Checks the server, its durability settings, the account's privileges, the schema, and for topics
-/// that nobody consumes and groups that nobody runs. It changes nothing.
+/// that nobody consumes and groups and schedules that nobody runs. It changes nothing.
 ///
 /// It fails only with [`Error::Database`], if the database cannot be reached or read.
 pub async fn doctor(pool: &MySqlPool) -> Result<Vec<Finding>, Error> {
@@ -38,6 +38,7 @@ async fn examine(admin: &Admin) -> Result<Report, Error> {
 
     if !missing.iter().any(|privilege| privilege.starts_with("SELECT")) {
         report.consumers(&admin.stats().await?);
+        report.schedules(&admin.schedules().await?);
     }
     Ok(report)
 }
@@ -73,6 +74,20 @@ impl Report {
             format!("{name} is {}, so a crash can lose commits: set it to 1", get(name))
         });
         self.add("durability", Level::Warning, lax, "every commit is synced to disk");
+    }
+
+    fn schedules(&mut self, all: &[ScheduleInfo]) {
+        let stopped =
+            all.iter().filter_map(|ScheduleInfo { name, instances, overdue, .. }| {
+                match (instances, overdue) {
+                    (0, _) => Some(format!("nobody runs schedule {name:?}: start it or remove it")),
+                    (_, true) => {
+                        Some(format!("schedule {name:?} is overdue: see its instances' logs"))
+                    }
+                    _ => None,
+                }
+            });
+        self.add("schedules", Level::Warning, stopped, "every schedule is running");
     }
 
     fn consumers(&mut self, all: &[GroupStats]) {

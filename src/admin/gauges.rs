@@ -16,9 +16,11 @@ impl Admin {
     pub async fn export_metrics(self, interval: Duration) -> Infallible {
         let mut exported: HashSet<(String, Option<String>)> = HashSet::new();
         loop {
-            let stats = self.stats().await;
+            let stats =
+                async { Ok::<_, crate::Error>((self.stats().await?, self.schedules().await?)) }
+                    .await;
             gauge!("reliable_mq_up").set(u8::from(stats.is_ok()));
-            if let Ok(stats) = stats {
+            if let Ok((stats, schedules)) = stats {
                 let current = stats.iter().map(|stats| (stats.topic.clone(), stats.group.clone()));
                 let before = std::mem::replace(&mut exported, current.collect());
                 // The facade cannot remove a gauge, and a stale one would keep an alert firing.
@@ -32,6 +34,8 @@ impl Admin {
                 };
                 gauge!("reliable_mq_unattended_groups").set(unattended(true));
                 gauge!("reliable_mq_unconsumed_topics").set(unattended(false));
+                let stopped = schedules.iter().filter(|schedule| schedule.instances == 0);
+                gauge!("reliable_mq_unattended_schedules").set(stopped.count() as f64);
             }
             tokio::time::sleep(interval.max(Duration::from_millis(100))).await;
         }

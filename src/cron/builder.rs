@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::Ticker;
-use super::rule::Rule;
+use super::rule::{Rule, refusal};
+use super::{Scheduler, advice};
 use crate::limits::{check_bytes, check_count, check_name};
-use crate::store::Schedule;
+use crate::store::{Lookup, Schedule};
 use crate::time::Micros;
 use crate::{Encode, Error, Topic};
 
@@ -49,7 +49,7 @@ pub enum CatchUp {
 /// 16 KiB. [`Error::ShutDown`] once the queue is.
 #[must_use = "nothing is scheduled until `.cron(...)` or `.every(...)` is awaited"]
 pub struct ScheduleBuilder {
-    ticker: Arc<Ticker>,
+    scheduler: Arc<Scheduler>,
     name: String,
     topic: String,
     payload: serde_json::Result<Vec<u8>>,
@@ -58,13 +58,13 @@ pub struct ScheduleBuilder {
 
 impl ScheduleBuilder {
     pub(crate) fn new<T: Encode>(
-        ticker: Arc<Ticker>,
+        scheduler: Arc<Scheduler>,
         name: String,
         topic: &Topic<T>,
         payload: &T,
     ) -> Self {
         Self {
-            ticker,
+            scheduler,
             name,
             topic: topic.name().into(),
             payload: payload.to_payload(),
@@ -78,6 +78,8 @@ impl ScheduleBuilder {
     }
 
     /// Ticks on a cron expression of five fields, or six with seconds first, in a named time zone.
+    ///
+    /// Monday is weekday 1. An expression with `?` must name its weekdays, since Quartz counts otherwise.
     pub async fn cron(self, expression: &str, zone: &str) -> Result<(), Error> {
         self.register(expression.trim().into(), zone.into()).await
     }
@@ -106,8 +108,26 @@ impl ScheduleBuilder {
         }
         let schedule =
             Schedule { name: self.name, topic: self.topic, payload, rule: text, zone, catch_up };
-        self.ticker.add(schedule, &rule).await
+        if let Some(objection) = advice::objection(&schedule.rule, &schedule.zone) {
+            refuse_unless_stored(&self.scheduler, &schedule, &objection).await?;
+        }
+        self.scheduler.add(schedule, rule).await
     }
+}
+
+/// A rule that an earlier release stored keeps its meaning, since an upgrade must not stop a schedule.
+async fn refuse_unless_stored(
+    scheduler: &Scheduler,
+    Schedule { name, rule, zone, .. }: &Schedule,
+    objection: &str,
+) -> Result<(), Error> {
+    let found = scheduler.instance.store.find_schedules([&**name]).await?;
+    let stored = found.get(name).and_then(Lookup::stored);
+    if !stored.is_some_and(|stored| stored.rule == *rule && stored.zone == *zone) {
+        return Err(refusal(rule, objection));
+    }
+    tracing::warn!(schedule = ?name, ?objection, "this rule is accepted only because it is stored already");
+    Ok(())
 }
 
 impl fmt::Debug for ScheduleBuilder {

@@ -3,16 +3,18 @@
 use std::time::Duration;
 
 use croner::Cron;
+use croner::errors::CronError;
 use croner::parser::{CronParser, FixedTimeRule};
 use humantime_serde::re::humantime;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
+use super::{advice, fields};
 use crate::Error;
 use crate::limits::{check_bytes, check_duration};
 use crate::time::Micros;
 
-const EVERY: &str = "every ";
+pub(super) const EVERY: &str = "every ";
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// A tick is missed when it is later than a tenth of the way to the next, within these bounds.
 const LEAST_GRACE: Duration = Duration::from_secs(2);
@@ -25,6 +27,29 @@ pub(super) enum Rule {
     Every(Duration),
 }
 
+pub(super) fn refusal(text: &str, reason: &str) -> Error {
+    Error::invalid(format!("{text:?} is not a schedule: {reason}"))
+}
+
+pub(super) fn time_zone(name: &str) -> Result<TimeZone, Error> {
+    TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
+        Error::invalid(format!("{name:?} is not a time zone such as \"Europe/Berlin\" or \"UTC\""))
+    })
+}
+
+pub(super) fn cron(text: &str) -> Result<Cron, CronError> {
+    let parser = CronParser::builder()
+        // So that "30 2,14 * * *" is kept through a change of the clocks, as "30 2 * * *" is.
+        .fixed_time_rule(FixedTimeRule::NoWildcard)
+        // As in "0/15".
+        .sloppy_ranges(true);
+    parser.build().parse(text).or_else(|error| match fields::numbers_weekdays(text) {
+        true => Err(error),
+        // Only Quartz's numbering reads "FRI-MON", and names mean the same days in it.
+        false => parser.alternative_weekdays(true).build().parse(text),
+    })
+}
+
 impl Rule {
     pub(super) fn text_of_interval(interval: Duration) -> String {
         format!("{EVERY}{}", humantime::format_duration(interval))
@@ -33,25 +58,18 @@ impl Rule {
     pub(super) fn parse(text: &str, zone: &str) -> Result<Self, Error> {
         check_bytes("cron expression", text.len(), 1..=255)?;
         check_bytes("time zone", zone.len(), 1..=64)?;
-        let refuse = |error: &dyn std::fmt::Display| {
-            Error::invalid(format!(
-                "{text:?} is not a schedule: {}",
-                error.to_string().escape_debug()
-            ))
+        let refuse = |advice: Option<String>, error: &dyn std::fmt::Display| {
+            refusal(text, &advice.unwrap_or_else(|| error.to_string().escape_debug().to_string()))
         };
         if let Some(interval) = text.strip_prefix(EVERY) {
-            let interval = humantime::parse_duration(interval).map_err(|error| refuse(&error))?;
+            let interval =
+                humantime::parse_duration(interval).map_err(|error| refuse(None, &error))?;
             check_duration("the interval", interval, SHORTEST_INTERVAL)?;
             return Ok(Self::Every(interval));
         }
-        let zone = TimeZone::get(zone).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
-            Error::invalid(format!(
-                "{zone:?} is not a time zone such as \"Europe/Berlin\" or \"UTC\""
-            ))
-        })?;
-        // So that "30 2,14 * * *" is kept through a change of the clocks, as "30 2 * * *" is.
-        let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).build();
-        Ok(Self::Cron(Box::new(parser.parse(text).map_err(|error| refuse(&error))?), zone))
+        let zone = time_zone(zone)?;
+        let cron = cron(text).map_err(|error| refuse(advice::for_unreadable(text), &error))?;
+        Ok(Self::Cron(Box::new(cron), zone))
     }
 
     pub(super) fn next_after(&self, time: Micros) -> Option<Micros> {
@@ -171,6 +189,7 @@ mod tests {
                 false => (0..rng.usize(1..4)).map(|_| parts[rng.usize(..parts.len())]).collect(),
             };
             let text = [(); 5].map(|()| field()).join(" ");
+            advice::objection(&text, "UTC");
             if let Ok(rule) = Rule::parse(&text, "America/Nuuk") {
                 parsed += 1;
                 assert!(rule.next_after(Micros(1 << 50)).is_none_or(|next| next > Micros(1 << 50)));

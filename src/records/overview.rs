@@ -133,8 +133,10 @@ pub struct ScheduleInfo {
     /// Its next tick, if it has one.
     #[serde(with = "humantime_serde")]
     pub next_at: Option<SystemTime>,
-    /// That tick is over a minute past, so no running instance has registered it.
+    /// That tick is over a minute past.
     pub overdue: bool,
+    /// The live instances that have registered it. With none, it sends nothing.
+    pub instances: u64,
 }
 
 /// What happened in one minute. Approximate, since instances report with their heartbeats.

@@ -32,6 +32,8 @@ mod route;
 mod rows;
 mod scan;
 #[cfg(feature = "cron")]
+mod schedulers;
+#[cfg(feature = "cron")]
 mod schedules;
 mod schema;
 mod server;
@@ -70,7 +72,9 @@ pub(crate) use rewrite::{Next, Rewrite};
 pub(crate) use route::Routed;
 pub(crate) use rows::{Content, Counts, Row, RowId, Terms};
 #[cfg(feature = "cron")]
-pub(crate) use schedules::{Firing, Schedule};
+pub(crate) use schedulers::{Peer, Rank, Ranks};
+#[cfg(feature = "cron")]
+pub(crate) use schedules::{Firing, Lookup, Schedule};
 pub use schema::{INIT_SQL, migrate};
 pub(crate) use settle::{Change, Fence, Settled};
 pub(crate) use spares::Spares;

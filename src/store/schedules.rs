@@ -1,11 +1,15 @@
 //! Schedules. Each advances in the transaction that sends its messages, so a tick is sent once.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use sqlx::mysql::MySqlRow;
 use sqlx::{AssertSqlSafe, MySqlConnection};
 
-use super::sql::{NOW_MICROS, datetime, execute, fetch_and_last, get, list, literal, micros, text};
+use super::admin::schedules::removal;
+use super::sql::{
+    NOW_MICROS, datetime, execute, fetch, fetch_and_last, get, list, literal, micros, text,
+};
 use super::{Draft, Guard, Result, Store};
 use crate::Error;
 use crate::time::Micros;
@@ -24,6 +28,38 @@ pub(crate) struct Schedule {
     pub(crate) catch_up: u32,
 }
 
+impl Schedule {
+    const COLUMNS: &str = "name, topic, payload, rule, zone, catch_up";
+
+    fn read(row: &MySqlRow) -> Result<Self> {
+        Ok(Self {
+            name: text(row, 0)?,
+            topic: text(row, 1)?,
+            payload: get(row, 2)?,
+            rule: text(row, 3)?,
+            zone: text(row, 4)?,
+            catch_up: get(row, 5)?,
+        })
+    }
+}
+
+/// What the tables say of a name.
+#[derive(Debug)]
+pub(crate) enum Lookup {
+    Stored(Schedule),
+    /// It was removed on purpose at this time.
+    Removed(Micros),
+}
+
+impl Lookup {
+    pub(crate) fn stored(&self) -> Option<&Schedule> {
+        if let Self::Stored(schedule) = self { Some(schedule) } else { None }
+    }
+}
+
+/// A rule: its first tick after a time.
+type NextAfter<'a> = &'a (dyn Fn(Micros) -> Option<Micros> + Sync);
+
 /// What a due schedule does now.
 #[derive(Debug)]
 pub(crate) struct Firing {
@@ -37,6 +73,10 @@ fn time(at: Option<Micros>) -> String {
     at.map_or("NULL".into(), |at| format!("'{}'", datetime(at)))
 }
 
+fn name_list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    list(names.into_iter().map(literal).chain(["NULL".into()]))
+}
+
 /// A row of `mq_schedule`.
 struct Stored {
     schedule: Schedule,
@@ -45,17 +85,9 @@ struct Stored {
 }
 
 impl Stored {
-    fn read(name: &str, row: &MySqlRow) -> Result<Self> {
-        let schedule = Schedule {
-            name: name.into(),
-            topic: text(row, 0)?,
-            payload: get(row, 1)?,
-            rule: text(row, 2)?,
-            zone: text(row, 3)?,
-            catch_up: get(row, 4)?,
-        };
-        let next = get::<Option<i64>>(row, 5)?.map(Micros);
-        Ok(Self { schedule, next, last: Micros(get(row, 6)?) })
+    fn read(row: &MySqlRow) -> Result<Self> {
+        let next = get::<Option<i64>>(row, 6)?.map(Micros);
+        Ok(Self { schedule: Schedule::read(row)?, next, last: Micros(get(row, 7)?) })
     }
 
     /// A new rule's first tick comes after this. One that is due and not yet sent stays owed.
@@ -71,63 +103,116 @@ async fn begin_and_lock(
     skip_locked: &str,
 ) -> Result<(Option<Stored>, Micros)> {
     let sql = format!(
-        "BEGIN; SELECT topic, payload, rule, zone, catch_up, IF(next_at IS NULL, NULL, {next}), {last}
+        "BEGIN; SELECT {columns}, IF(next_at IS NULL, NULL, {next}), {last}
         FROM mq_schedule WHERE name = {name} FOR UPDATE {skip_locked}; SELECT {NOW_MICROS}",
         next = micros("next_at"),
         last = micros("last_at"),
+        columns = Schedule::COLUMNS,
         name = literal(name),
     );
     let (rows, now) = fetch_and_last(conn, sql).await?;
-    Ok((rows.first().map(|row| Stored::read(name, row)).transpose()?, Micros(now)))
+    Ok((rows.first().map(Stored::read).transpose()?, Micros(now)))
 }
 
-async fn register(
+/// Stores a definition in place of what [`begin_and_lock`] found.
+async fn write(
     conn: &mut MySqlConnection,
     schedule: &Schedule,
-    next_after: &(dyn Fn(Micros) -> Option<Micros> + Sync),
+    (stored, now): (Option<Stored>, Micros),
+    next_after: NextAfter<'_>,
 ) -> Result<()> {
-    let Schedule { name, topic, payload, rule, zone, catch_up } = schedule;
-    let bind = |sql: String| {
-        let query = sqlx::query(AssertSqlSafe(sql)).bind(name.as_bytes()).bind(topic.as_bytes());
-        query.bind(payload).bind(rule.as_bytes()).bind(zone.as_bytes()).bind(catch_up)
-    };
-    // Most starts change nothing, and must not wait for an instance that is firing.
-    let same = "SELECT 1 FROM mq_schedule
-        WHERE name = ? AND topic = ? AND payload = ? AND rule = ? AND zone = ? AND catch_up = ?";
-    if !bind(same.into()).fetch_all(&mut *conn).await?.is_empty() {
-        return Ok(());
-    }
-    let (stored, now) = begin_and_lock(conn, name, "").await?;
     let (after, update) = match stored {
         // Of two that create it at once, the first stands: it may have fired since.
         None => (now, "name = name"),
         Some(stored) => (stored.settled_until(now), REPLACE),
     };
-    let insert = format!(
-        "INSERT INTO mq_schedule (name, topic, payload, rule, zone, catch_up, next_at)
+    let sql = format!(
+        "INSERT INTO mq_schedule ({columns}, next_at)
         VALUES (?, ?, ?, ?, ?, ?, {next}) ON DUPLICATE KEY UPDATE {update}",
+        columns = Schedule::COLUMNS,
         next = time(next_after(after)),
     );
-    bind(insert).execute(&mut *conn).await?;
-    execute(conn, "COMMIT").await.map(drop)
+    let Schedule { name, topic, payload, rule, zone, catch_up } = schedule;
+    let query = sqlx::query(AssertSqlSafe(sql)).bind(name.as_bytes()).bind(topic.as_bytes());
+    let query = query.bind(payload).bind(rule.as_bytes()).bind(zone.as_bytes()).bind(catch_up);
+    query.execute(conn).await?;
+    Ok(())
 }
 
 impl Store {
-    /// Stores a schedule, or changes the one of its name. `next_after` is its rule.
-    pub(crate) async fn register(
+    /// A name that is neither stored nor removed has no entry.
+    pub(crate) async fn find_schedules<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> Result<HashMap<String, Lookup>> {
+        // One statement, so that a schedule that is being removed is in one table or the other.
+        let sql = &format!(
+            "SELECT {columns}, NULL AS removed FROM mq_schedule WHERE name IN ({names}) UNION ALL
+            SELECT name, NULL, NULL, NULL, NULL, NULL, {removed} FROM mq_removed_schedule WHERE name IN ({names})",
+            columns = Schedule::COLUMNS,
+            removed = micros("removed_at"),
+            names = name_list(names),
+        );
+        let mut found = HashMap::new();
+        for row in self.work.insist(|conn| Box::pin(fetch(conn, sql))).await? {
+            let entry = found.entry(text(&row, 0)?);
+            match get::<Option<i64>>(&row, 6)? {
+                Some(at) => drop(entry.insert_entry(Lookup::Removed(Micros(at)))),
+                None => drop(entry.or_insert(Lookup::Stored(Schedule::read(&row)?))),
+            }
+        }
+        Ok(found)
+    }
+
+    /// Stores a schedule, or changes the one of its name, even if that was removed.
+    pub(crate) async fn register(&self, schedule: &Schedule, rule: NextAfter<'_>) -> Result<()> {
+        // Most starts change nothing, and must not wait for an instance that is firing.
+        let found = self.find_schedules([&*schedule.name]).await?;
+        if found.get(&schedule.name).and_then(Lookup::stored) == Some(schedule) {
+            return Ok(());
+        }
+        let name = literal(&schedule.name);
+        let finish = &format!("DELETE FROM mq_removed_schedule WHERE name = {name}; COMMIT");
+        let work = self.work.insist(|conn| {
+            Box::pin(async move {
+                let locked = begin_and_lock(conn, &schedule.name, "").await?;
+                write(conn, schedule, locked, rule).await?;
+                execute(conn, finish).await.map(drop)
+            })
+        });
+        work.await
+    }
+
+    /// Stores a schedule if its name still has the definition `seen`, or still has none. Returns
+    /// whether it did.
+    pub(crate) async fn reinstate(
         &self,
         schedule: &Schedule,
-        next_after: &(dyn Fn(Micros) -> Option<Micros> + Sync),
-    ) -> Result<()> {
-        self.work.insist(|conn| Box::pin(register(conn, schedule, next_after))).await
+        seen: Option<&Schedule>,
+        rule: NextAfter<'_>,
+    ) -> Result<bool> {
+        let work = self.work.run(|conn| {
+            Box::pin(async move {
+                let (stored, now) = begin_and_lock(conn, &schedule.name, "SKIP LOCKED").await?;
+                let unchanged = stored.as_ref().map(|stored| &stored.schedule) == seen;
+                if unchanged {
+                    write(conn, schedule, (stored, now), rule).await?;
+                }
+                execute(conn, "COMMIT").await.map(|_| unchanged)
+            })
+        });
+        work.await
     }
 
     /// Each of the named schedules that has another tick, and how long it is until then.
-    pub(crate) async fn next_ticks(&self, names: &[String]) -> Result<Vec<(String, Duration)>> {
+    pub(crate) async fn next_ticks<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> Result<HashMap<String, Duration>> {
         let sql = format!(
             "SELECT name, {next} FROM mq_schedule WHERE name IN ({names}) AND next_at IS NOT NULL; SELECT {NOW_MICROS}",
             next = micros("next_at"),
-            names = list(names.iter().map(literal).chain(["NULL".into()])),
+            names = name_list(names),
         );
         let (rows, now) = self.work.run(|conn| Box::pin(fetch_and_last(conn, sql))).await?;
         rows.iter()
@@ -135,24 +220,23 @@ impl Store {
             .collect()
     }
 
-    /// Fires a schedule, if it is due and no other instance is doing so. `decide` gets it with its
-    /// next tick and the time. Returns the topic that it sent to.
+    /// Fires a schedule, if it is stored with this definition, is due, and no other instance is firing
+    /// it. `decide` gets its next tick and the time. Returns whether it fired.
     pub(crate) async fn fire(
         &self,
-        name: &str,
-        decide: impl FnOnce(&Schedule, Micros, Micros) -> Option<Firing> + Send,
-    ) -> Result<Option<String>> {
+        schedule: &Schedule,
+        decide: impl FnOnce(Micros, Micros) -> Firing + Send,
+    ) -> Result<bool> {
         let work = self.work.run(|conn| {
             Box::pin(async move {
-                let (stored, now) = begin_and_lock(conn, name, "SKIP LOCKED").await?;
-                if let Some(Stored { schedule, next: Some(next), .. }) = stored
-                    && next <= now
-                    && let Some(firing) = decide(&schedule, next, now)
-                {
-                    self.advance(conn, &schedule, firing).await?;
-                    return Ok(Some(schedule.topic));
+                let (stored, now) = begin_and_lock(conn, &schedule.name, "SKIP LOCKED").await?;
+                let ours = stored.filter(|stored| stored.schedule == *schedule);
+                match ours.and_then(|stored| stored.next).filter(|next| *next <= now) {
+                    Some(next) => {
+                        self.advance(conn, schedule, decide(next, now)).await.map(|()| true)
+                    }
+                    None => execute(conn, "COMMIT").await.map(|_| false),
                 }
-                execute(conn, "COMMIT").await.map(|_| None)
             })
         });
         work.await
@@ -184,7 +268,13 @@ impl Store {
     }
 
     pub(crate) async fn unschedule(&self, name: &str) -> Result<bool> {
-        let sql = format!("DELETE FROM mq_schedule WHERE name = {}", literal(name));
-        Ok(self.work.insist(|conn| Box::pin(execute(conn, sql.clone()))).await? > 0)
+        let [delete, record] = &removal(name);
+        let work = self.work.insist(|conn| {
+            Box::pin(async move {
+                let deleted = execute(conn, format!("BEGIN; {delete}")).await?;
+                execute(conn, format!("{record}; COMMIT")).await.map(|_| deleted > 0)
+            })
+        });
+        work.await
     }
 }

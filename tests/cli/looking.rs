@@ -142,7 +142,10 @@ async fn priority_expiry_limits_and_schedules_are_shown() {
 
     let schedule = fixture.queue.schedule("nightly", &JOBS, &reliable_mq::Raw::default());
     schedule.cron("30 2 * * *", "Europe/Berlin").await.unwrap();
-    has(&fixture.run("schedules").await.ok(), &["nightly jobs 30 2 * * * Europe/Berlin"]);
+    has(&fixture.run("schedules").await.ok(), &["nightly jobs 30 2 * * * Europe/Berlin 1"]);
+    fixture.queue.shutdown().await;
+    has(&fixture.run("schedules").await.ok(), &["Europe/Berlin none"]);
+    has(&fixture.run("doctor").await.ok(), &["nobody runs schedule \"nightly\""]);
     fixture.run("remove-schedule nightly --reason unused").await.ok();
     fixture.run("remove-schedule nightly --reason unused").await.fails(3, "no schedule");
     assert_eq!(fixture.json("audit").await[0]["action"], "remove schedule");

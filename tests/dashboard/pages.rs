@@ -110,6 +110,10 @@ async fn priority_expiry_limits_and_schedules_are_shown() {
         assert!(texts.iter().all(|text| page.contains(text)), "{path}: {page}");
     }
     assert_eq!(site.json("/api/schedules").await[0]["zone"], "Europe/Berlin");
+
+    assert!(!site.text("/schedules").await.contains("no instance"));
+    site.queue.shutdown().await;
+    assert!(site.text("/schedules").await.contains("no instance"));
 }
 
 #[tokio::test]

@@ -27,6 +27,10 @@ mod priorities;
 mod purge;
 mod retries;
 #[cfg(feature = "cron")]
+mod schedule_holders;
+#[cfg(feature = "cron")]
+mod schedule_rules;
+#[cfg(feature = "cron")]
 mod schedules;
 mod sending;
 mod setup;

@@ -4,11 +4,11 @@ use crate::support::worker::{Script, Worker};
 use crate::support::*;
 
 /// The due time of each message, in milliseconds.
-async fn ticks(db: &Db) -> Vec<u64> {
+pub(crate) async fn ticks(db: &Db) -> Vec<u64> {
     db.numbers("SELECT lane_at DIV 1000 FROM mq_message WHERE topic = 'other' ORDER BY id").await
 }
 
-async fn more_ticks(db: &Db, count: usize) {
+pub(crate) async fn more_ticks(db: &Db, count: usize) {
     let before = ticks(db).await.len();
     wait_for(true, async || ticks(db).await.len() >= before + count).await;
 }
@@ -110,24 +110,6 @@ async fn two_versions_of_a_schedule_share_each_tick_and_it_can_be_removed() {
         (queue.unschedule("t").await.unwrap(), queue.unschedule("t").await.unwrap()),
         (true, false)
     );
-}
-
-#[tokio::test]
-async fn a_bad_expression_or_zone_is_refused_when_it_is_registered() {
-    let db = Db::new().await;
-    let queue = db.queue().await;
-    for (expression, zone, reason) in [
-        ("61 * * * *", "UTC", "not a schedule"),
-        ("* * *", "UTC", "not a schedule"),
-        ("0 0 30 2 *", "UTC", "never ticks"),
-        ("0 0 * * *", "Europe/Berln", "not a time zone"),
-        ("0 0 * * *", "../../etc/passwd", "not a time zone"),
-    ] {
-        let error = queue.schedule("s", &JOBS, &0).cron(expression, zone).await.unwrap_err();
-        assert!(matches!(&error, Error::InvalidInput(text) if text.contains(reason)), "{error}");
-    }
-    assert!(queue.schedule("s", &JOBS, &0).every(Duration::ZERO).await.is_err());
-    assert!(queue.admin().schedules().await.unwrap().is_empty());
 }
 
 #[tokio::test]

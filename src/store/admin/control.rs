@@ -34,12 +34,6 @@ impl Store {
         self.audited(sql, audit).await.map(drop)
     }
 
-    pub(crate) async fn remove_schedule(&self, name: &str, audit: &Audit) -> Result<()> {
-        self.audited(format!("DELETE FROM mq_schedule WHERE name = {}", literal(name)), audit)
-            .await
-            .map(drop)
-    }
-
     /// From this commit on, the group gets no message and makes no claim.
     pub(crate) async fn mark_removed(&self, group: GroupId, audit: &mut Audit) -> Result<()> {
         let sql =
@@ -48,7 +42,7 @@ impl Store {
         Ok(())
     }
 
-    async fn audited(&self, sql: String, audit: &Audit) -> Result<u64> {
+    pub(super) async fn audited(&self, sql: String, audit: &Audit) -> Result<u64> {
         let sql = &format!("BEGIN; {sql}");
         self.admin
             .insist(|conn| {

@@ -10,6 +10,7 @@ mod control;
 mod counts;
 mod doctor;
 mod read;
+pub(super) mod schedules;
 mod selection;
 mod stats;
 mod walk;

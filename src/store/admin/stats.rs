@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Catalog;
-use super::columns::{optional_micros, optional_time, time};
-use crate::records::{InstanceInfo, Minute, ScheduleInfo};
+use super::columns::time;
+use crate::records::{InstanceInfo, Minute};
 use crate::store::sql::{NOW, NOW_MICROS, get, list, micros, text};
 use crate::store::{GroupId, Limits, Result, Store, Tally, flow};
 use crate::time::Micros;
@@ -13,28 +13,6 @@ use crate::time::Micros;
 impl Store {
     pub(crate) async fn limits(&self) -> Result<HashMap<GroupId, Limits>> {
         self.admin.insist(|conn| Box::pin(flow::stored(conn, "TRUE"))).await
-    }
-
-    pub(crate) async fn schedules(&self) -> Result<Vec<ScheduleInfo>> {
-        let sql = format!(
-            "SELECT name, topic, rule, zone, catch_up, {last}, {next}, next_at < {NOW} - INTERVAL 1 MINUTE
-            FROM mq_schedule ORDER BY name",
-            last = optional_micros("last_at"),
-            next = optional_micros("next_at"),
-        );
-        let read = |row| {
-            Ok(ScheduleInfo {
-                name: text(row, 0)?,
-                topic: text(row, 1)?,
-                rule: text(row, 2)?,
-                zone: text(row, 3)?,
-                catch_up: get(row, 4)?,
-                last_at: optional_time(row, 5)?,
-                next_at: optional_time(row, 6)?,
-                overdue: get::<Option<u8>>(row, 7)? == Some(1),
-            })
-        };
-        self.query(sql).await?.iter().map(read).collect()
     }
 
     pub(crate) async fn last_hour(&self) -> Result<HashMap<GroupId, Tally>> {

@@ -36,18 +36,23 @@ fn table(schedules: &[ScheduleInfo]) -> Table {
             Some(next) if schedule.overdue => cell(format!("overdue, {next}")).tone(Tone::Bad),
             next => optional(next),
         };
+        let instances = match schedule.instances {
+            0 => cell("none").tone(Tone::Bad),
+            count => cell(count.to_string()),
+        };
         let last = optional(schedule.last_at.map(human::relative));
         [
             cell(&schedule.name),
             cell(&schedule.topic),
             cell(&schedule.rule),
             cell(&schedule.zone),
+            instances,
             last,
             next,
         ]
     };
     Table::new(
-        ["NAME", "TOPIC", "RULE", "ZONE", "LAST", "NEXT"].map(Text),
+        ["NAME", "TOPIC", "RULE", "ZONE", "INSTANCES", "LAST", "NEXT"].map(Text),
         schedules.iter().map(row),
     )
 }
