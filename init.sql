@@ -211,6 +211,8 @@ CREATE TABLE IF NOT EXISTS mq_journey (
     consumed_at  DATETIME(6)      NULL,
     reason       TEXT             NULL,
     announce_on  VARBINARY(128)   NULL COMMENT 'the topic that is told of the outcome',
+    outcomes     MEDIUMTEXT       NULL COMMENT 'JSON array: what each consumer has reported',
+    callbacks    TINYINT UNSIGNED NOT NULL DEFAULT 0 COMMENT 'attempts for the dead-letter callback',
     PRIMARY KEY (message_id, group_id),
     KEY by_state (group_id, state, overdue_at)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
@@ -235,6 +237,13 @@ CREATE TABLE IF NOT EXISTS mq_parcel (
     part       INT UNSIGNED    NOT NULL COMMENT '0 the AMQP properties, then a body too large for a payload',
     bytes      MEDIUMBLOB      NOT NULL,
     PRIMARY KEY (message_id, part)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
+-- The RabbitMQ bridge. One row for each running bridge that has a problem, for `doctor` to read.
+CREATE TABLE IF NOT EXISTS mq_problem (
+    bridge     BIGINT UNSIGNED NOT NULL PRIMARY KEY,
+    problems   MEDIUMTEXT      NOT NULL COMMENT 'JSON array of sentences',
+    expires_at DATETIME(6)     NOT NULL
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
 CREATE TABLE IF NOT EXISTS mq_schema (

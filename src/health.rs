@@ -47,11 +47,17 @@ pub struct LoopHealth {
     pub last_error: Option<String>,
 }
 
+/// A part of an instance that keeps track of its own problems.
+pub(crate) trait Warns: Send + Sync {
+    fn warnings(&self) -> Vec<String>;
+}
+
 /// Collects the health of one instance.
 #[derive(Debug, Default)]
 pub(crate) struct Monitor {
     runners: Mutex<Vec<Weak<Runner>>>,
     warnings: Mutex<BTreeMap<String, String>>,
+    parts: Mutex<Vec<Weak<dyn Warns>>>,
 }
 
 impl Monitor {
@@ -84,6 +90,14 @@ impl Monitor {
         self.warnings.lock().remove(subject);
     }
 
+    /// Shows the part's warnings until it is dropped.
+    #[cfg(feature = "rabbitmq")]
+    pub(crate) fn include(&self, part: Arc<dyn Warns>) {
+        let mut parts = self.parts.lock();
+        parts.retain(|part| part.strong_count() > 0);
+        parts.push(Arc::downgrade(&part));
+    }
+
     pub(crate) fn health(&self, database_error: Option<String>, shut_down: bool) -> Health {
         let runners = self.runners.lock().clone();
         let mut loops: Vec<LoopHealth> =
@@ -96,12 +110,19 @@ impl Monitor {
             }
             other.name == worst.name
         });
-        let warnings = self.warnings.lock();
+        let mut warnings: Vec<String> = self
+            .warnings
+            .lock()
+            .iter()
+            .map(|(subject, text)| format!("{subject}: {text}"))
+            .collect();
+        let parts = self.parts.lock().clone();
+        warnings.extend(parts.iter().filter_map(Weak::upgrade).flat_map(|part| part.warnings()));
         Health {
             healthy: database_error.is_none() && !shut_down && !loops.iter().any(|it| it.failing),
             database_error,
             loops,
-            warnings: warnings.iter().map(|(subject, text)| format!("{subject}: {text}")).collect(),
+            warnings,
         }
     }
 }

@@ -205,6 +205,14 @@ impl<T: Decode> SubscribeBuilder<T> {
         self.start(handler::call(handler), max_size, max_wait).await
     }
 
+    /// What a subscription with these options gets. With no callback there are no attempts.
+    #[cfg(feature = "rabbitmq")]
+    pub(crate) fn timeout_and_callback_attempts(&self) -> (Duration, u8) {
+        let config = &self.subscriptions.instance.config;
+        let attempts = self.callback.as_ref().map_or(0, |_| config.callback_attempts);
+        (self.timeout.unwrap_or(config.handler_timeout), attempts)
+    }
+
     async fn start(self, call: Call, batch_size: usize, batch_wait: Duration) -> Result<(), Error> {
         let config = &self.subscriptions.instance.config;
         let retry = self.retry.unwrap_or_else(|| config.retry.clone());

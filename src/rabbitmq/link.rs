@@ -2,13 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::Error;
-use crate::failure::describe;
 use crate::throttle::Throttle;
 
 const STARTING: &str = "it is starting";
@@ -21,7 +19,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 pub struct BridgeHealth {
     /// No link has a problem.
     pub healthy: bool,
-    /// Each connection to the broker, and each background loop.
+    /// Each connection to the broker, each forwarder, and each background loop.
     pub links: Vec<LinkHealth>,
 }
 
@@ -49,6 +47,8 @@ pub(crate) struct Link {
 #[derive(Debug)]
 struct State {
     problem: Option<String>,
+    /// When the problem counts as over, if nothing will say so.
+    until: Option<Instant>,
     since: Instant,
     /// The same moment by the clock, kept so that each look at the health gives the same time.
     changed_at: SystemTime,
@@ -60,6 +60,7 @@ impl Link {
         let problem = Some(STARTING.to_owned());
         let state = Mutex::new(State {
             problem,
+            until: None,
             since: Instant::now(),
             changed_at: SystemTime::now(),
             logged: false,
@@ -67,8 +68,16 @@ impl Link {
         Self { name, state, changed: Notify::new(), throttle: Throttle::default() }
     }
 
-    pub(super) fn up(&self) {
+    fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
+        if state.until.is_some_and(|until| until <= Instant::now()) {
+            self.recover(&mut state);
+        }
+        state
+    }
+
+    fn recover(&self, state: &mut State) {
+        state.until = None;
         if state.problem.take().is_some() {
             (state.since, state.changed_at) = (Instant::now(), SystemTime::now());
             self.changed.notify_waiters();
@@ -78,13 +87,22 @@ impl Link {
         }
     }
 
+    pub(super) fn up(&self) {
+        self.recover(&mut self.state());
+    }
+
     pub(super) fn down(&self, problem: String) {
-        let starting = self.is_starting();
-        let mut state = self.state.lock();
         if let Some(repeats) = self.throttle.admit() {
-            state.logged = true;
+            self.state().logged = true;
             tracing::warn!(link = ?self.name, ?problem, repeats, "the bridge is held up and will try again");
         }
+        self.show(problem);
+    }
+
+    /// As [`down`](Self::down), for a problem that is logged elsewhere.
+    pub(super) fn show(&self, problem: String) {
+        let starting = self.is_starting();
+        let mut state = self.state();
         if state.problem.replace(problem).is_none() {
             (state.since, state.changed_at) = (Instant::now(), SystemTime::now());
         }
@@ -93,29 +111,28 @@ impl Link {
         }
     }
 
-    pub(super) fn is_starting(&self) -> bool {
-        self.state.lock().problem.as_deref() == Some(STARTING)
+    /// For a problem that only a message can find. Its messages may be closed, or go to another
+    /// instance, so it lapses unless it is met again.
+    pub(super) fn down_for(&self, problem: String, span: Duration) {
+        self.down(problem);
+        let mut state = self.state();
+        state.until = state.until.max(Some(Instant::now() + span));
     }
 
-    /// Records a problem, and waits longer the longer it has lasted.
+    pub(super) fn is_starting(&self) -> bool {
+        self.state().problem.as_deref() == Some(STARTING)
+    }
+
+    /// Records a problem, and waits before the next try.
     pub(super) async fn back_off(&self, problem: String) {
         self.down(problem);
-        let lasted = self.state.lock().since.elapsed();
-        let wait = (lasted / 4).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
-        tokio::time::sleep(wait.mul_f64(0.75 + fastrand::f64() / 2.0)).await;
+        tokio::time::sleep(self.backoff()).await;
     }
 
-    /// Records a loop's round, which says whether more work waits, and sleeps until the next.
-    pub(super) async fn pace(&self, round: Result<bool, Error>, interval: Duration) {
-        match round {
-            Ok(more) => {
-                self.up();
-                if !more {
-                    tokio::time::sleep(interval).await;
-                }
-            }
-            Err(error) => self.back_off(describe(&error)).await,
-        }
+    /// The longer, the longer the problem has lasted.
+    pub(super) fn backoff(&self) -> Duration {
+        let wait = (self.state().since.elapsed() / 4).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+        wait.mul_f64(0.75 + fastrand::f64() / 2.0)
     }
 
     /// Returns once it works or its first attempt has failed, or after `longest`.
@@ -127,17 +144,17 @@ impl Link {
     }
 
     pub(super) fn problem(&self) -> Option<String> {
-        self.state.lock().problem.clone()
+        self.state().problem.clone()
     }
 
     /// How long it has worked without a break.
     pub(super) fn uptime(&self) -> Option<Duration> {
-        let state = self.state.lock();
+        let state = self.state();
         state.problem.is_none().then(|| state.since.elapsed())
     }
 
     pub(super) fn health(&self) -> LinkHealth {
-        let state = self.state.lock();
+        let state = self.state();
         LinkHealth {
             name: self.name.clone(),
             problem: state.problem.clone(),

@@ -7,6 +7,8 @@ mod connection;
 mod inbound;
 mod link;
 mod outbound;
+mod poll;
+mod problems;
 mod receipts;
 mod shared;
 

@@ -12,7 +12,12 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::broker::Broker;
 use super::link::{BridgeHealth, Link};
-use super::outbound::publisher::Publisher;
+use super::outbound::batch::BatchPublisher;
+use super::outbound::publisher::{Connect, Publisher, Rebind};
+use super::problems;
+use super::receipts::deaths::DeathLog;
+use crate::health::Warns;
+use crate::runner::{Runner, Task};
 use crate::store::{Store, TopicGroup};
 use crate::{Error, Queue, Raw, SubscribeBuilder, Topic};
 
@@ -20,7 +25,7 @@ use crate::{Error, Queue, Raw, SubscribeBuilder, Topic};
 pub(super) const BATCH: usize = 500;
 const BATCHES_IN_FLIGHT: usize = 4;
 const RETRY_MINUTES: [u64; 5] = [1, 5, 10, 30, 60];
-const HANDLER_TIMEOUT: Duration = Duration::from_secs(300);
+pub(super) const HANDLER_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(crate) struct Shared {
     pub(super) queue: Queue,
@@ -33,7 +38,9 @@ pub(crate) struct Shared {
     pub(super) stop: CancellationToken,
     pub(super) tasks: TaskTracker,
     pub(super) resending: OnceCell<()>,
+    pub(super) sending_receipts: OnceCell<()>,
     pub(super) reporting: OnceCell<()>,
+    pub(super) deaths: DeathLog,
     /// Ends the publisher, once no handler needs it.
     hang_up: CancellationToken,
     publisher: OnceLock<Arc<Publisher>>,
@@ -57,13 +64,17 @@ impl Shared {
             name,
             tasks: TaskTracker::new(),
             resending: OnceCell::new(),
+            sending_receipts: OnceCell::new(),
             reporting: OnceCell::new(),
+            deaths: DeathLog::default(),
             hang_up: CancellationToken::new(),
             publisher: OnceLock::new(),
             links: Mutex::default(),
             subscriptions: Mutex::default(),
         });
         shared.tasks.spawn(shared.clone().wind_down());
+        shared.tasks.spawn(problems::record(shared.clone()));
+        shared.queue.instance().monitor.include(shared.clone());
         shared.tasks.close();
         Ok(shared)
     }
@@ -94,20 +105,42 @@ impl Shared {
         BridgeHealth { healthy: working && !self.stop.is_cancelled(), links }
     }
 
+    /// Each link's problem, as a sentence for an operator. A bridge that has stopped has none.
+    pub(super) fn problems(&self) -> Vec<String> {
+        let links = self.links.lock();
+        let troubled = links.iter().filter(|link| !link.is_starting() && !self.stop.is_cancelled());
+        let tell = |link: &Arc<Link>| {
+            Some(format!("bridge {:?}, {}: {}", self.name, link.name, link.problem()?))
+        };
+        troubled.filter_map(tell).collect()
+    }
+
     /// Connects at the first call.
     pub(super) fn publisher(self: &Arc<Self>) -> &Publisher {
         self.publisher.get_or_init(|| {
             let publisher = Arc::new(Publisher::new(self.link("publisher".into())));
-            let (running, shared) = (publisher.clone(), self.clone());
+            let (shared, runner) = (self.clone(), self.runner("bridge publisher"));
+            let task = Connect { shared, publisher: publisher.clone(), runner: runner.clone() };
+            let (closing, hang_up) = (publisher.clone(), self.hang_up.clone());
             self.tasks.spawn(async move {
-                running.run(&shared.broker, &shared.origin, &shared.hang_up).await;
+                hang_up.run_until_cancelled(runner.run(task)).await;
+                closing.close().await;
             });
+            if self.broker.topology.has_bindings() {
+                self.run("bridge topology", Rebind::new(self, &publisher));
+            }
             publisher
         })
     }
 
-    /// Runs `work` until the bridge stops.
-    pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+    pub(super) fn runner(&self, kind: &'static str) -> Arc<Runner> {
+        self.queue.instance().monitor.runner(kind, &self.name)
+    }
+
+    /// Repeats `task` until the bridge stops.
+    pub(super) fn run(&self, kind: &'static str, task: impl Task + 'static) {
+        let runner = self.runner(kind);
+        let work = async move { runner.run(task).await };
         self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(work));
     }
 
@@ -122,8 +155,13 @@ impl Shared {
         Ok(subscription.retry(steps).timeout(HANDLER_TIMEOUT).concurrency(BATCHES_IN_FLIGHT))
     }
 
-    /// Has a subscription that has begun end with the bridge.
-    pub(super) async fn adopt(&self, topic_group: TopicGroup) -> Result<(), Error> {
+    /// Has a subscription that has begun end with the bridge, and show in its health.
+    pub(super) async fn adopt(
+        &self,
+        topic_group: TopicGroup,
+        batches: &BatchPublisher,
+    ) -> Result<(), Error> {
+        self.links.lock().push(batches.link.clone());
         self.subscriptions.lock().push(topic_group);
         // Left running, it would go on claiming messages that it can never publish.
         if self.stop.is_cancelled() {
@@ -150,6 +188,13 @@ impl Shared {
         }
         self.unsubscribe().await;
         self.hang_up.cancel();
+    }
+}
+
+/// Warnings, because an application must go on taking work into its outbox while the broker is down.
+impl Warns for Shared {
+    fn warnings(&self) -> Vec<String> {
+        self.problems()
     }
 }
 

@@ -192,7 +192,7 @@ pub struct InstanceInfo {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// `server`, `durability`, `privileges`, `schema`, `topics` or `groups`.
+    /// `server`, `durability`, `privileges`, `schema`, `topics`, `groups` or `broker`.
     pub check: &'static str,
     /// How bad it is.
     pub level: Level,

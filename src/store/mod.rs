@@ -26,6 +26,7 @@ mod line_up;
 mod order;
 mod payloads;
 mod pins;
+mod problems;
 mod purge;
 mod rewrite;
 mod route;
@@ -55,7 +56,8 @@ pub(crate) use admin::{Action, Audit, Catalog, Found, LaneStats, Obstacle, Order
 pub use amend::{Amended, Which};
 #[cfg(feature = "rabbitmq")]
 pub(crate) use bridge::{
-    ForwardPlan, Forwarded, IncomingReceipt, OwedReceipt, ReceiptRequest, State, TopicGroup,
+    ForwardPlan, Forwarded, IncomingReceipt, JourneyId, OwedReceipt, ReceiptRequest, State,
+    TopicGroup,
 };
 pub(crate) use brief::LEAST_ROWS as BRIEF_CLAIM_ROWS;
 pub(crate) use claim::{Claimant, Claimed, Offer};

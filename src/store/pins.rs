@@ -27,6 +27,12 @@ pub(super) async fn release(
         AND EXISTS (SELECT 1 FROM mq_group WHERE id = {group} AND removed = 0)",
         list(&ids),
     );
+    // Locked first, because another consumer's receipt can still make a consumed journey dead.
+    let lock = format!(
+        "FORCE INDEX (PRIMARY) WHERE message_id IN ({}) AND group_id = {group}",
+        list(&ids)
+    );
+    execute(conn, format!("SELECT 1 FROM mq_journey {lock} FOR UPDATE")).await?;
     let sql = format!(
         "SELECT message_id FROM mq_journey {ours} AND {done} AND state IN (0, 1, 3)
         UNION ALL SELECT message_id FROM mq_receipt {ours} AND (told_dead = 0 OR {done})"

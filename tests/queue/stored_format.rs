@@ -24,6 +24,8 @@ async fn a_migrated_version_1_has_the_tables_of_a_new_database() {
         let mut tables = Vec::new();
         for table in db.texts("SHOW TABLES", 0).await {
             let definition = db.texts(format!("SHOW CREATE TABLE {table}"), 1).await.concat();
+            // Without a file for each table, MySQL names the tablespace of one that was altered.
+            let definition = definition.replace(" /*!50100 TABLESPACE `innodb_system` */", "");
             let words = definition.split(' ').filter(|word| !word.starts_with("AUTO_INCREMENT="));
             tables.push(words.collect::<Vec<_>>().join(" "));
         }

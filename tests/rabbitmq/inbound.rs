@@ -142,7 +142,7 @@ async fn a_deleted_queue_is_declared_and_consumed_again() {
     let bridge = Bridge::to(&queue, &rabbit.url).topology(topology).await.unwrap();
     bridge.feed(rabbit.name("q"), &JOBS).await.unwrap();
     connected(&bridge).await;
-    let since = || bridge.health().links[0].since;
+    let since = || bridge.health().links.pop().unwrap().since;
     let before = since();
     rabbit.channel().await.queue_delete(rabbit.name("q").into(), Default::default()).await.unwrap();
     wait_for(true, async || since() > before + ms(50) && bridge.health().healthy).await;

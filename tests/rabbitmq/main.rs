@@ -5,6 +5,8 @@ mod dead_letters;
 mod example;
 mod inbound;
 mod later_schema;
+#[cfg(feature = "cli")]
+mod operator;
 mod outages;
 mod outbound;
 mod receipts;
@@ -12,6 +14,7 @@ mod stored_format;
 mod support;
 #[cfg(feature = "rabbitmq-tls")]
 mod tls;
+mod trouble;
 
 // Compiled in, so that the processes which the tests start are never of an older build.
 #[allow(dead_code)]

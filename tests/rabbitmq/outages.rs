@@ -91,6 +91,7 @@ async fn an_oversized_body_fails_alone(db: &Db, rabbit: &Rabbit, queue: &Queue, 
 #[tokio::test]
 async fn an_idle_senders_last_receipt_timeout_waits_out_an_alarm() {
     let broker = PrivateBroker::new().await;
+    crate::trouble::a_missing_permission_waits(&broker).await;
     let (db, rabbit) = (Db::new().await, Rabbit::at(broker.url.clone()));
     let queue = db.queue().await;
     let forward = async |timeout| {

@@ -54,29 +54,6 @@ async fn unroutable_messages_die_and_their_neighbours_arrive() {
 }
 
 #[tokio::test]
-async fn a_missing_exchange_goes_by_the_retry_policy() {
-    let (db, rabbit) = (Db::new().await, Rabbit::new());
-    let queue = db.queue().await;
-    let sent = send_range(&queue, 0..50).await;
-    let bare = Bridge::to(&queue, &rabbit.url).await.unwrap();
-    let forwarder = bare.forward(&JOBS, rabbit.name("x")).await.unwrap();
-    db.wait_count("status = 0 AND retry_count = 1", 50).await;
-    let journey = reach(&forwarder, sent[49].id, JourneyStatus::SendFailed).await;
-    assert!(journey.reason.unwrap().contains("NOT_FOUND - no exchange"));
-    assert_eq!(
-        db.count("TIMESTAMPDIFF(SECOND, updated_at, execute_at) BETWEEN 40 AND 60").await,
-        50
-    );
-
-    let declaring = Bridge::to(&queue, &rabbit.url).name("other").topology(rabbit.topology());
-    let declaring = declaring.await.unwrap();
-    declaring.collect_dead_letters(rabbit.name("dlq")).await.unwrap();
-    connected(&declaring).await;
-    forwarder.resend(sent[49].id, &by()).await.unwrap();
-    assert_eq!(sorted_jobs(&rabbit.take("q", 1).await), [49]);
-}
-
-#[tokio::test]
 async fn the_default_policy_waits_five_times_and_then_gives_up() {
     let (db, rabbit) = (Db::new().await, Rabbit::new());
     let queue = db.queue().await;
@@ -139,43 +116,6 @@ async fn what_cannot_go_on_the_wire_fails_alone() {
         assert!(failures[0].contains(reason), "{failures:?}");
     }
     rabbit.take_until("q", |taken| [0, 6].iter().all(|job| sorted_jobs(taken).contains(job))).await;
-}
-
-#[tokio::test]
-async fn a_full_queue_refuses_with_a_nack() {
-    let (db, rabbit) = (Db::new().await, Rabbit::new());
-    let mut arguments = table([("x-overflow", "reject-publish"), ("x-queue-type", "classic")]);
-    arguments.insert("x-max-length".into(), AMQPValue::LongInt(3));
-    rabbit.declare("q", arguments).await;
-    let queue = db.queue().await;
-    let bridge = Bridge::to(&queue, &rabbit.url).await.unwrap();
-    bridge.forward(&JOBS, "").routing_key(rabbit.name("q")).retry([ms(1)]).await.unwrap();
-    send_range(&queue, 0..10).await;
-    db.wait_count("status = 3 AND failures LIKE '%nack%'", 7).await;
-    db.wait_status(DONE, 3).await;
-    rabbit.wait_ready("q", 3).await;
-}
-
-#[tokio::test]
-async fn a_nacked_message_is_published_once_more_before_it_fails() {
-    let (db, rabbit) = (Db::new().await, Rabbit::new());
-    let queue = db.queue().await;
-    let witness = BrokerQueue::classic(rabbit.name("other")).bind(rabbit.name("x"), "");
-    let topology = Topology::new().exchange(Exchange::fanout(rabbit.name("x"))).queue(witness);
-    let bridge = Bridge::to(&queue, &rabbit.url).topology(topology).await.unwrap();
-    let forward = bridge.forward(&JOBS, rabbit.name("x"));
-    forward.subscription(|options| options.max_retries(0)).await.unwrap();
-    connected(&bridge).await;
-    let mut arguments = table([("x-overflow", "reject-publish"), ("x-queue-type", "classic")]);
-    arguments.insert("x-max-length".into(), AMQPValue::LongInt(0));
-    rabbit.declare("q", arguments).await;
-    let (channel, (key, options, arguments)) = (rabbit.channel().await, Default::default());
-    let (name, exchange) = (rabbit.name("q").into(), rabbit.name("x").into());
-    channel.queue_bind(name, exchange, key, options, arguments).await.unwrap();
-
-    send(&queue, 7).await;
-    db.wait_count("status = 3 AND failures LIKE '%nack%'", 1).await;
-    rabbit.wait_ready("other", 2).await;
 }
 
 #[tokio::test]

@@ -55,14 +55,14 @@ async fn only_a_manual_resend_revives_a_dead_message() {
     record(receiving.subscribe(&JOBS).group("bystander")).await;
     receiver(&rabbit, &receiving).await;
 
+    rabbit.peer("limited(other, 9); channel.queue_bind(other, x, 'jobs')").await;
     let id = send(&sending, 7).await;
     assert_eq!(reach(&forwarder, id, Dead).await.reason.unwrap(), "no such account");
     assert_eq!(forwarder.dead(0, 10).await.unwrap(), [id]);
-    from.wait_count("topic = 'jobs' AND status = 2", 1).await;
+    from.wait_count("topic = 'jobs' AND status = 3", 1).await;
 
-    let admin = sending.admin();
-    let duplicate = || admin.replay(Filter::from(id).group("rabbitmq"), &by());
-    duplicate().await.unwrap();
+    let copy = rabbit.take("other", 1).await.remove(0);
+    rabbit.publish(&rabbit.name("x"), "jobs", vec![(copy.data, copy.properties)]).await;
     wait_receipts(&to, 2).await;
     assert_eq!(runs.len(), 1);
 
@@ -78,7 +78,7 @@ async fn only_a_manual_resend_revives_a_dead_message() {
     assert!(matches!(forwarder.close(id, &by()).await, Err(Error::Refused(_))));
 
     from.wait_count("topic = 'jobs' AND status = 2", 1).await;
-    duplicate().await.unwrap();
+    sending.admin().replay(Filter::from(id).group("rabbitmq"), &by()).await.unwrap();
     wait_receipts(&to, 5).await;
     assert_eq!((to.effects().await, news.take(3).await), (vec![7], vec![Dead, Dead, Consumed]));
     assert_eq!(from.number("SELECT COUNT(*) FROM mq_audit WHERE action = 'resend'").await, 2);
@@ -86,12 +86,12 @@ async fn only_a_manual_resend_revives_a_dead_message() {
 }
 
 #[tokio::test]
-async fn another_client_can_report_and_consumed_is_final() {
+async fn another_client_can_report_and_a_consumers_done_is_final() {
     let (db, rabbit) = (Db::new().await, Rabbit::new());
     let queue = db.queue().await;
     let forwarder = sender(&rabbit, &queue, |receipts| receipts).await;
     let id = send(&queue, 7).await;
-    let outcome = json!({ "outcome": "dead", "reason": "it's \"broken\" 💥" });
+    let outcome = json!({ "outcome": "dead", "consumer": "a", "reason": "it's \"broken\" 💥" });
     let got = rabbit.pika(json!({ "consume": rabbit.name("q"), "outcome": outcome })).await;
     assert_eq!(reach(&forwarder, id, Dead).await.reason.unwrap(), "it's \"broken\" 💥");
     forwarder.resend(id, &by()).await.unwrap();
@@ -100,8 +100,7 @@ async fn another_client_can_report_and_consumed_is_final() {
     let mut unreadable = 0;
     let mut report = async |receipt_id: &Value, resend: u32, outcome: &str| {
         let at = "2031-01-01T02:00:00+02:00";
-        let receipt =
-            json!({ "receipt_id": receipt_id, "resend": resend, "outcome": outcome, "at": at });
+        let receipt = json!({ "receipt_id": receipt_id, "resend": resend, "outcome": outcome, "at": at, "consumer": "a" });
         let bodies = [receipt.to_string(), "no receipt".into()];
         let all = bodies.map(|body| (body.into_bytes(), BasicProperties::default()));
         rabbit.publish("", &rabbit.name("receipts"), all.into()).await;
@@ -221,7 +220,8 @@ async fn a_resend_waits_for_a_settle_that_the_receipt_has_outrun() {
     let forwarder = sender(&rabbit, &queue, |receipts| receipts).await;
     let id = send(&queue, 7).await;
     reach(&forwarder, id, Sent).await;
-    db.run("UPDATE mq_journey SET state = 3").await;
+    db.run("UPDATE mq_journey SET state = 3, overdue_at = UTC_TIMESTAMP(6) + INTERVAL 1 HOUR")
+        .await;
     db.run("UPDATE mq_message SET status = 0, execute_at = execute_at + INTERVAL 1 HOUR").await;
 
     let settle = async {

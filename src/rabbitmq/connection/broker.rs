@@ -1,5 +1,6 @@
 //! Opening and closing connections to the broker.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use lapin::uri::AMQPUri;
@@ -8,6 +9,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::dial::dial;
+use super::returns::Returns;
 use crate::Error;
 use crate::rabbitmq::Topology;
 
@@ -39,16 +41,28 @@ impl Broker {
 
     /// Connects and declares the topology. `name` is what the broker's tools show.
     pub(crate) async fn connect(&self, name: &str) -> Result<Connection, String> {
+        self.connect_with(name, Arc::default()).await
+    }
+
+    /// As [`connect`](Self::connect), for a publisher, which needs the broker's returns.
+    pub(crate) async fn connect_with(
+        &self,
+        name: &str,
+        returns: Arc<Returns>,
+    ) -> Result<Connection, String> {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
-        let connect = dial(self.uri.clone(), properties);
+        let connect = dial(self.uri.clone(), properties, returns);
         let connection = ask("cannot connect to the broker", connect).await?;
+        self.declare(&connection).await.map(|()| connection)
+    }
+
+    pub(crate) async fn declare(&self, connection: &Connection) -> Result<(), String> {
         let declare = async {
             let channel = connection.create_channel().await?;
             let _turn = self.declaring.lock().await;
             self.topology.declare(&channel).await
         };
-        ask("cannot declare the topology", declare).await?;
-        Ok(connection)
+        ask("cannot declare the topology", declare).await
     }
 }
 

@@ -4,6 +4,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_rs::traits::Reactor;
@@ -14,11 +15,13 @@ use lapin::tcp::AMQPUriTcpExt;
 use lapin::uri::AMQPUri;
 use lapin::{AsyncTcpStream, Connection, ConnectionProperties};
 
+use super::returns::Returns;
 use super::stream::Repaired;
 
 pub(crate) async fn dial(
     uri: AMQPUri,
     properties: ConnectionProperties,
+    returns: Arc<Returns>,
 ) -> lapin::Result<Connection> {
     let runtime = Runtime::new(RuntimeParts::new(Tokio::current(), Repairing(Tokio::current())));
     let plain = Runtime::tokio_current();
@@ -26,7 +29,8 @@ pub(crate) async fn dial(
         let limit = uri.query.connection_timeout().unwrap_or(Duration::MAX);
         let stream = tokio::time::timeout(limit, uri.connect_async(&plain)).await;
         // TLS is inside, so the repair sees frames and lapin sees a plain stream.
-        Ok(AsyncTcpStream::Plain(Repaired::new(stream.map_err(io::Error::from)??)))
+        let stream = Repaired::new(stream.map_err(io::Error::from)??);
+        Ok(AsyncTcpStream::Plain(stream.returning_to(returns.clone())))
     };
     Connection::connector(uri, runtime, connect, properties).await
 }

@@ -3,5 +3,6 @@
 pub(super) mod broker;
 mod dial;
 pub(super) mod repair;
+pub(super) mod returns;
 mod stream;
 pub(super) mod topology;

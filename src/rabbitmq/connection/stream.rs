@@ -2,12 +2,14 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::{AsyncRead, AsyncWrite};
-use lapin::protocol::constants::{FRAME_HEADER, FRAME_METHOD};
+use lapin::protocol::constants::{FRAME_BODY, FRAME_HEADER, FRAME_METHOD};
 
 use super::repair;
+use super::returns::{ReturnFilter, Returns};
 
 /// A frame's type, channel and length. One more byte follows its payload.
 const HEAD_BYTES: usize = 7;
@@ -20,12 +22,21 @@ pub(crate) struct Repaired<S> {
     partial: Vec<u8>,
     /// How many more bytes belong to a frame that needs no repair.
     passing: usize,
+    /// That frame belongs to a return, which lapin does not get.
+    dropping: bool,
+    filter: ReturnFilter,
     ready: io::Cursor<Vec<u8>>,
 }
 
 impl<S> Repaired<S> {
     pub(crate) fn new(inner: S) -> Self {
-        Self { inner, partial: Vec::new(), passing: 0, ready: io::Cursor::default() }
+        let (partial, filter, ready) = Default::default();
+        Self { inner, partial, passing: 0, dropping: false, filter, ready }
+    }
+
+    pub(super) fn returning_to(mut self, returns: Arc<Returns>) -> Self {
+        self.filter.returns = returns;
+        self
     }
 
     /// Takes bytes from the broker, once all that was ready has been read.
@@ -37,16 +48,28 @@ impl<S> Repaired<S> {
         loop {
             let passed;
             (passed, rest) = rest.split_at(self.passing.min(rest.len()));
-            out.extend_from_slice(passed);
+            if !self.dropping {
+                out.extend_from_slice(passed);
+            }
             self.passing -= passed.len();
-            let Some(&[kind, _, _, length @ ..]) = rest.first_chunk::<HEAD_BYTES>() else { break };
+            let Some(&[kind, high, low, length @ ..]) = rest.first_chunk::<HEAD_BYTES>() else {
+                break;
+            };
+            let channel = u16::from_be_bytes([high, low]);
             let size = (u32::from_be_bytes(length) as usize).saturating_add(HEAD_BYTES + 1);
             if !matches!(kind, FRAME_METHOD | FRAME_HEADER) || size > LARGEST_FRAME {
                 self.passing = size;
+                self.dropping = kind == FRAME_BODY && self.filter.takes_body(channel);
                 continue;
             }
             let Some(frame) = rest.split_off(..size) else { break };
-            copy_repaired(frame, out);
+            let returned = match kind {
+                FRAME_METHOD => self.filter.takes_method(channel, &frame[HEAD_BYTES..]),
+                _ => self.filter.takes_header(channel, &frame[HEAD_BYTES..]),
+            };
+            if !returned {
+                copy_repaired(frame, out);
+            }
         }
         self.partial.drain(..self.partial.len() - rest.len());
     }
@@ -125,18 +148,25 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn only_headers_change_however_the_bytes_are_split() {
+    async fn only_headers_change_and_returns_go_however_the_bytes_are_split() {
         // A body that looks like a header, a heartbeat, and a header that is cut short.
         let others = [frame(3, &with_id(b"\xff")), frame(8, b""), frame(FRAME_HEADER, b"?")];
         let stream = |id: &[u8]| [with_id(id), others.concat(), with_id(id)].concat();
-        let sent = stream(b"\xff");
+        let method = frame(FRAME_METHOD, b"\0\x3c\0\x32\x01\x38\x08NO_ROUTE\x01x\x01k");
+        let other_channel = [&[FRAME_BODY, 0, 2], &frame(0, b"kept")[3..]].concat();
+        let (body, next) = (frame(FRAME_BODY, b"body"), frame(FRAME_METHOD, b"?"));
+        let returned = [method, with_id(b"7"), body.clone(), other_channel.clone(), body];
+        let sent = [returned.concat(), next.clone(), stream(b"\xff")].concat();
+        let expected = [other_channel, next, stream(b"bytes:ff")].concat();
         for size in 1..=sent.len() {
             let (mut repaired, mut got) = (Repaired::new(&sent[..]), Vec::new());
             let mut buffer = vec![0; size];
             while let count @ 1.. = repaired.read(&mut buffer).await.unwrap() {
                 got.extend_from_slice(&buffer[..count]);
             }
-            assert_eq!(got, stream(b"bytes:ff"));
+            assert_eq!(got, expected);
+            let returns = repaired.filter.returns.take(1);
+            assert!(matches!(&returns[..], [one] if one.message_id == Some("7".into())));
         }
     }
 }

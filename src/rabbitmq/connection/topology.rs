@@ -158,6 +158,24 @@ impl Topology {
         self.queues.iter().any(|queue| queue.name == name && queue.dead_letter.is_some())
     }
 
+    /// If so, it is of a kind that routes by the key alone.
+    pub(crate) fn declares(&self, exchange: &str) -> bool {
+        self.exchanges.iter().any(|each| each.name == exchange)
+    }
+
+    pub(crate) fn has_bindings(&self) -> bool {
+        self.queues.iter().any(|queue| !queue.bindings.is_empty())
+    }
+
+    /// Whether declaring it again could give this exchange and key a route.
+    pub(crate) fn could_route(&self, exchange: &str, key: &str) -> bool {
+        let routes = |queue: &BrokerQueue| match exchange {
+            "" => queue.name == key,
+            _ => queue.bindings.iter().any(|(from, _)| from == exchange),
+        };
+        self.declares(exchange) || self.queues.iter().any(routes)
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         for exchange in &self.exchanges {
             check_short("exchange name", &exchange.name, 1)?;

@@ -67,6 +67,10 @@ impl FeedBuilder {
             shared.queue.declare(&topic, [group]).await?;
             report::start(&shared).await?;
         }
+        if shared.broker.topology.has_bindings() {
+            // Its connection puts back the bindings of an exchange that was deleted.
+            shared.publisher();
+        }
         let sink = Feed { shared: shared.clone(), topic, reporter };
         Listener { shared, queue, prefetch, rejects, sink }.start().await.map(drop)
     }

@@ -1,6 +1,7 @@
 //! Publishing a batch, and finding out what became of each message.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -10,10 +11,11 @@ use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, Channel, Confirmation, Connection, ErrorKind};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::wire::{Publication, encode};
 use crate::rabbitmq::connection::broker::{PATIENCE, ask};
+use crate::rabbitmq::connection::returns::{Returned, Returns};
 
 /// The bytes of a header frame besides the properties.
 const FRAME_OVERHEAD: usize = 20;
@@ -21,18 +23,18 @@ const FRAME_OVERHEAD: usize = 20;
 const MOST_BESIDES_HEADERS: usize = 10 * 256 + 16;
 /// Leaves room within the handler's timeout, which would use up a retry.
 const LONGEST_SEARCH: Duration = Duration::from_secs(60);
-/// A quorum queue nacks while it starts or elects a leader, which takes less than this.
-const SECOND_TRY_AFTER: Duration = Duration::from_secs(1);
+const NACKED: &str = "the broker refused it with a nack: a queue is full or has failed";
 
 /// One connection, and its channels that no batch is using.
 pub(crate) struct Session {
     pub(crate) connection: Connection,
+    returns: Arc<Returns>,
     idle: Mutex<Vec<Channel>>,
 }
 
 impl Session {
-    pub(crate) fn new(connection: Connection) -> Self {
-        Self { connection, idle: Mutex::default() }
+    pub(crate) fn new(connection: Connection, returns: Arc<Returns>) -> Self {
+        Self { connection, returns, idle: Mutex::default() }
     }
 
     /// A batch has its channel to itself, so every return and every error on it is the batch's own.
@@ -59,8 +61,11 @@ impl Session {
 pub(crate) enum Fate {
     /// Confirmed, and not returned.
     Sent,
-    /// A queue would not take it, which may pass in a moment.
-    Nacked,
+    /// No queue is bound for it.
+    Returned(String),
+    NoExchange(String),
+    /// A queue is full or has failed, or the account may not write. Any message would fare the same.
+    Blocked(String),
     /// The broker would not take this message.
     Refused(String),
     /// The broker may or may not have it.
@@ -89,23 +94,8 @@ pub(crate) async fn publish(session: &Session, all: &[&Publication]) -> Vec<Fate
         false => Fate::Refused(format!("the headers do not fit in a frame of {frame} bytes")),
     };
     let mut fates: Vec<Fate> = all.iter().map(unsent).collect();
-    publish_those(session, all, &mut fates, |fate| matches!(fate, Fate::Unknown(_))).await;
-    if fates.contains(&Fate::Nacked) {
-        sleep(SECOND_TRY_AFTER).await;
-        publish_those(session, all, &mut fates, |fate| *fate == Fate::Nacked).await;
-    }
-    fates
-}
-
-/// Publishes those whose fate so far is `chosen`, and replaces that fate.
-async fn publish_those(
-    session: &Session,
-    all: &[&Publication],
-    fates: &mut [Fate],
-    chosen: fn(&Fate) -> bool,
-) {
     let (places, batch): (Vec<&mut Fate>, Vec<&Publication>) =
-        fates.iter_mut().zip(all).filter(|(fate, _)| chosen(fate)).unzip();
+        fates.iter_mut().zip(all).filter(|(fate, _)| matches!(fate, Fate::Unknown(_))).unzip();
     let (mut found, closed) = attempt(session, &batch).await;
     if closed.is_some() {
         find_culprits(session, &batch, &mut found).await;
@@ -113,29 +103,35 @@ async fn publish_those(
     for (place, fate) in places.into_iter().zip(found) {
         *place = fate;
     }
+    fates
 }
 
 /// One message closed the channel and so failed its neighbours. Each now goes alone.
 async fn find_culprits(session: &Session, batch: &[&Publication], fates: &mut [Fate]) {
     let began = Instant::now();
-    let mut missing: HashMap<&str, Fate> = HashMap::new();
+    // By exchange, or by exchange and key, since a permission can be for some keys only.
+    let mut known: HashMap<(&str, Option<&str>), Fate> = HashMap::new();
     for (publication, fate) in batch.iter().zip(fates) {
         if !matches!(fate, Fate::Unknown(_)) {
             continue;
         }
-        if let Some(refusal) = missing.get(publication.exchange.as_str()) {
-            *fate = refusal.clone();
+        let (exchange, key) = (publication.exchange.as_str(), publication.routing_key.as_str());
+        if let Some(same) = known.get(&(exchange, None)).or(known.get(&(exchange, Some(key)))) {
+            *fate = same.clone();
             continue;
         }
-        match attempt(session, &[publication]).await {
-            (_, Some((kind, reason))) => {
-                *fate = Fate::Refused(format!("the broker refused it: {reason}"));
-                if kind == AMQPSoftError::NOTFOUND {
-                    missing.insert(publication.exchange.as_str(), fate.clone());
-                }
+        let (mut alone, closed) = attempt(session, &[publication]).await;
+        let closed = closed.map(|(kind, text)| (kind, format!("the broker refused it: {text}")));
+        *fate = match closed {
+            Some((AMQPSoftError::NOTFOUND, reason)) => {
+                known.entry((exchange, None)).or_insert(Fate::NoExchange(reason)).clone()
             }
-            (mut alone, None) => *fate = alone.pop().unwrap_or(fate.clone()),
-        }
+            Some((AMQPSoftError::ACCESSREFUSED, reason)) => {
+                known.entry((exchange, Some(key))).or_insert(Fate::Blocked(reason)).clone()
+            }
+            Some((_, reason)) => Fate::Refused(reason),
+            None => alone.pop().unwrap_or(fate.clone()),
+        };
         if matches!(fate, Fate::Unknown(_)) || began.elapsed() > LONGEST_SEARCH {
             return;
         }
@@ -151,6 +147,8 @@ async fn attempt(
         Ok(channel) => channel,
         Err(reason) => return (vec![Fate::Unknown(reason); batch.len()], None),
     };
+    // A channel that was given up may have left some under the same id.
+    session.returns.take(channel.id());
     let options = BasicPublishOptions { mandatory: true, immediate: false };
     let confirms = batch.iter().map(|Publication { exchange, routing_key, properties, body }| {
         let publish = channel.basic_publish(
@@ -164,44 +162,28 @@ async fn attempt(
     });
     let confirms = gather(confirms).await;
 
-    let (mut answers, mut returned_with, mut closed) = (Vec::new(), Vec::new(), None);
+    let (mut fates, mut closed) = (Vec::new(), None);
     for confirm in confirms {
-        answers.push(match confirm {
-            Some(Ok(confirmation)) => {
-                let acknowledged = matches!(confirmation, Confirmation::Ack(_));
-                let returned = confirmation.take_message();
-                let answer = Answer::Confirm { acknowledged, with_return: returned.is_some() };
-                if let Some(returned) = returned {
-                    let reason = format!(
-                        "the broker returned it: {} {} (exchange {:?}, routing key {:?})",
-                        returned.reply_code,
-                        returned.reply_text,
-                        returned.exchange.as_str(),
-                        returned.routing_key.as_str(),
-                    );
-                    returned_with.push((returned, reason));
-                }
-                answer
-            }
+        fates.push(match confirm {
+            Some(Ok(Confirmation::Ack(_))) => Fate::Sent,
+            Some(Ok(_)) => Fate::Blocked(NACKED.into()),
             Some(Err(error)) => {
                 if let ErrorKind::ProtocolError(error) = error.kind()
                     && let AMQPErrorKind::Soft(kind) = error.kind()
                 {
                     closed = Some((kind.clone(), error.get_message().to_string()));
                 }
-                Answer::None(format!("the broker gave no confirm: {error}"))
+                Fate::Unknown(format!("the broker gave no confirm: {error}"))
             }
-            None => Answer::None(format!("the broker gave no confirm in {PATIENCE:?}")),
+            None => Fate::Unknown(format!("the broker gave no confirm in {PATIENCE:?}")),
         });
     }
-    if answers.iter().all(Answer::is_confirm) {
+    let returns = session.returns.take(channel.id());
+    if !fates.iter().any(|fate| matches!(fate, Fate::Unknown(_))) {
         session.give_back(channel);
     }
-    let returns = returned_with.iter().map(|(each, reason)| {
-        (name(&each.exchange, &each.routing_key, &each.properties), reason.clone())
-    });
-    let names = batch.iter().map(|each| name(&each.exchange, &each.routing_key, &each.properties));
-    (judge(names, &answers, &returns.collect()), closed)
+    mark_returned(batch, &returns, &mut fates);
+    (fates, closed)
 }
 
 /// Starts each in order, and returns the results of those that end in time.
@@ -223,58 +205,33 @@ async fn gather<F: Future>(all: impl Iterator<Item = F>) -> Vec<Option<F::Output
         .collect()
 }
 
-/// What a return is matched by. Messages that share it share the return, which loses none.
-type Name<'a> = (&'a str, &'a str, Option<&'a str>);
-
-fn name<'a>(
-    exchange: &'a ShortString,
-    key: &'a ShortString,
-    properties: &'a BasicProperties,
-) -> Name<'a> {
-    (exchange.as_str(), key.as_str(), properties.message_id().as_ref().map(ShortString::as_str))
-}
-
-enum Answer {
-    /// lapin attaches each return to the next confirm, which may be another message's.
-    Confirm {
-        acknowledged: bool,
-        with_return: bool,
-    },
-    None(String),
-}
-
-impl Answer {
-    fn is_confirm(&self) -> bool {
-        matches!(self, Self::Confirm { .. })
-    }
-}
-
-fn judge<'a>(
-    names: impl Iterator<Item = Name<'a>>,
-    answers: &[Answer],
-    returns: &HashMap<Name<'a>, String>,
-) -> Vec<Fate> {
-    let complete = answers.iter().all(Answer::is_confirm);
-    let fate = |(name, answer): (Name<'a>, &Answer)| match (returns.get(&name), answer) {
-        (Some(reason), _) => Fate::Refused(reason.clone()),
-        (None, Answer::None(reason)) => Fate::Unknown(reason.clone()),
-        (None, Answer::Confirm { acknowledged: false, .. }) => Fate::Nacked,
-        // Its own return may have been waiting for a confirm that never came.
-        (None, Answer::Confirm { with_return: true, .. }) if !complete => {
-            Fate::Unknown("the channel ended before every return was known".into())
+/// A return with no id counts against every message of its route, which loses none.
+fn mark_returned(batch: &[&Publication], returns: &[Returned], fates: &mut [Fate]) {
+    let returns: HashMap<_, _> = returns
+        .iter()
+        .map(|Returned { method, message_id }| {
+            ((&method.exchange, &method.routing_key, message_id), method)
+        })
+        .collect();
+    for (Publication { exchange, routing_key, properties, .. }, fate) in batch.iter().zip(fates) {
+        let find = |id| returns.get(&(exchange, routing_key, id));
+        if let Some(method) = find(properties.message_id()).or(find(&None)) {
+            *fate = Fate::Returned(format!(
+                "the broker returned it: {} {} (exchange {:?}, routing key {:?})",
+                method.reply_code,
+                method.reply_text,
+                exchange.as_str(),
+                routing_key.as_str(),
+            ));
         }
-        (None, Answer::Confirm { .. }) => Fate::Sent,
-    };
-    names.zip(answers).map(fate).collect()
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use lapin::protocol::basic::Return;
 
-    fn named(id: &str) -> Name<'_> {
-        ("x", "key", Some(id))
-    }
+    use super::*;
 
     #[test]
     fn properties_fit_exactly_when_their_encoding_does() {
@@ -302,15 +259,23 @@ mod tests {
     }
 
     #[test]
-    fn a_return_counts_against_its_own_message_whichever_confirm_carries_it() {
-        let ack = |with_return| Answer::Confirm { acknowledged: true, with_return };
-        let returns = HashMap::from([(named("b"), "no route".to_owned())]);
-        let names = || ["a", "b", "c"].map(named).into_iter();
-
-        let fates = judge(names(), &[ack(true), ack(false), ack(false)], &returns);
-        assert!(matches!(fates[..], [Fate::Sent, Fate::Refused(_), Fate::Sent]));
-
-        let fates = judge(names(), &[ack(true), Answer::None("lost".into()), ack(false)], &returns);
-        assert!(matches!(fates[..], [Fate::Unknown(_), Fate::Refused(_), Fate::Sent]));
+    fn a_return_counts_against_its_own_message_or_with_no_id_against_its_route() {
+        let batch = [("a", "1"), ("a", "2"), ("b", "3")].map(|(key, id)| Publication {
+            exchange: "x".into(),
+            routing_key: key.into(),
+            properties: BasicProperties::default().with_message_id(id.into()),
+            body: Vec::new(),
+        });
+        for (id, expected) in [(Some("2"), [false, true, false]), (None, [true, true, false])] {
+            let method =
+                Return { exchange: "x".into(), routing_key: "a".into(), ..Return::default() };
+            let mut fates = [Fate::Sent, Fate::Sent, Fate::Sent];
+            mark_returned(
+                &batch.each_ref(),
+                &[Returned { method, message_id: id.map(Into::into) }],
+                &mut fates,
+            );
+            assert_eq!(fates.map(|fate| fate != Fate::Sent), expected);
+        }
     }
 }

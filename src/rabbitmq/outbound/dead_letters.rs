@@ -20,8 +20,8 @@ const BODY_BYTES: &str = "amqp-body-bytes";
 const PREVIEW_BYTES: usize = 1024;
 
 /// How a delivery came to be a dead letter.
-struct Death {
-    reason: String,
+pub(super) struct Death {
+    pub(super) reason: String,
     queue: Option<String>,
     exchange: String,
     routing_key: String,
@@ -35,7 +35,7 @@ impl Death {
     }
 
     /// An alternate exchange leaves no record, and keeps the first publish's exchange and key.
-    fn of(delivery: &Delivery) -> Self {
+    pub(super) fn of(delivery: &Delivery) -> Self {
         Self::recorded(delivery).unwrap_or_else(|| {
             let (exchange, key) = (delivery.exchange.as_str(), delivery.routing_key.as_str());
             Self::here(
@@ -61,19 +61,6 @@ impl Death {
     }
 }
 
-/// Keeps the deliveries of a dead-letter queue, or of an alternate exchange's queue.
-pub(crate) async fn keep_all(
-    shared: &Shared,
-    queue: &str,
-    deliveries: &[Delivery],
-) -> Result<(), Error> {
-    let mut tx = shared.queue.begin().await?;
-    for delivery in deliveries {
-        keep(shared, &mut tx, queue, delivery, Death::of(delivery)).await?;
-    }
-    tx.commit().await
-}
-
 /// Keeps a delivery that its own listener cannot store.
 pub(crate) async fn keep_refused(
     shared: &Shared,
@@ -89,7 +76,7 @@ pub(crate) async fn keep_refused(
 }
 
 /// Takes any delivery. What does not fit in a message is still whole in its envelope.
-async fn keep(
+pub(super) async fn keep(
     shared: &Shared,
     tx: &mut Tx,
     queue: &str,

@@ -11,13 +11,13 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use lapin::types::FieldTable;
 
-use super::publisher::postpone;
+use super::batch::{BatchPublisher, Routes, postpone};
 use super::resend;
 use super::wire::{self, JSON, Publication, check_short, short};
 use crate::rabbitmq::receipts::{receipt, track};
 use crate::rabbitmq::shared::{BATCH, Shared};
 use crate::rabbitmq::{Forwarder, Receipts};
-use crate::store::{Forwarded, TopicGroup};
+use crate::store::{ForwardPlan, Forwarded, TopicGroup};
 use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder};
 
 type Derive = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
@@ -105,7 +105,8 @@ impl<T: Decode> ForwardBuilder<T> {
     }
 
     /// The wait after the broker returns or refuses a message. The default is 1, 5, 10, 30 and 60
-    /// minutes, and then the message is dead.
+    /// minutes, and then the message is dead. A full queue, a missing exchange and a missing
+    /// permission use no retry.
     pub fn retry(self, policy: impl Into<Retry>) -> Self {
         let policy = policy.into();
         self.subscription(|subscription| subscription.retry(policy))
@@ -145,22 +146,41 @@ impl<T: Decode> ForwardBuilder<T> {
 
         let with = |subscription, options: Options| options(subscription);
         let subscription = self.options.into_iter().fold(shared.subscribe(topic_group)?, with);
-        let handler = forward.clone();
+        let (timeout, callbacks) = subscription.timeout_and_callback_attempts();
+        let routes = match forward.routing_key {
+            RoutingKey::Fixed(_) => Routes::One,
+            RoutingKey::Derived(_) => Routes::Many,
+        };
+        let name = format!("forwarder of {} to {:?}", topic_group.topic, forward.exchange);
+        let forwarding = Arc::new(Forwarding {
+            forward: forward.clone(),
+            batches: BatchPublisher::new(shared, name, routes, timeout),
+            plan: receipts.as_ref().map(|receipts| receipts.plan(topic_group, callbacks)),
+        });
+        let handler = forwarding.clone();
         let handler = move |messages| async move { handler.handle(messages).await };
         subscription
             .group(&topic_group.group)
             .handle_batch_each(BATCH, Duration::ZERO, handler)
             .await?;
-        shared.adopt(topic_group.clone()).await?;
+        shared.adopt(topic_group.clone(), &forwarding.batches).await?;
         shared.publisher();
         if let Some(receipts) = receipts {
             track::start(shared, topic_group, receipts).await?;
         }
-        Ok(Forwarder::new(shared.clone(), topic_group.clone()))
+        Ok(Forwarder::new(shared.clone(), topic_group.clone(), forwarding.batches.link.clone()))
     }
 }
 
-impl Forward {
+/// The handler of the forwarding subscription.
+struct Forwarding {
+    forward: Arc<Forward>,
+    batches: BatchPublisher,
+    /// `None` without receipts.
+    plan: Option<ForwardPlan>,
+}
+
+impl Forwarding {
     async fn handle(&self, messages: Vec<Message<Raw>>) -> Vec<Result<(), Failure>> {
         let count = messages.len();
         self.try_handle(messages).await.unwrap_or_else(|failure| vec![Err(failure); count])
@@ -170,32 +190,32 @@ impl Forward {
         &self,
         messages: Vec<Message<Raw>>,
     ) -> Result<Vec<Result<(), Failure>>, Failure> {
-        let (publisher, store) = (self.shared.publisher(), &self.shared.store);
+        let Self { forward, batches, plan } = self;
+        let store = &forward.shared.store;
         let session =
-            publisher.session(messages.iter().map(|each| each.payload.len()).collect()).await?;
+            batches.session(messages.iter().map(|each| each.payload.len()).collect()).await?;
         let unrecorded = |error| postpone(format!("the journey cannot be recorded: {error}"));
         let ids: Vec<u64> = messages.iter().map(|message| message.id).collect();
         let mut records = HashMap::new();
-        if let Some(receipts) = &self.receipts {
-            let found = store
-                .record_forwarded(&receipts.plan(&self.topic_group), &ids)
-                .await
-                .map_err(unrecorded)?;
+        if let Some(plan) = plan {
+            let found = store.record_forwarded(plan, &ids).await.map_err(unrecorded)?;
             records.extend(found.into_iter().map(|record| (record.id, record)));
         }
 
-        let prepare = |message: Message<Raw>| self.prepare(records.get(&message.id), message);
-        let outcomes =
-            publisher.publish(&session, messages.into_iter().map(prepare).collect()).await;
+        let prepare = |message: Message<Raw>| forward.prepare(records.get(&message.id), message);
+        let prepared: Vec<_> = messages.into_iter().map(prepare).collect();
+        let outcomes = batches.publish(&session, &prepared).await;
 
-        if let Some(receipts) = &self.receipts {
+        if let Some(receipts) = &forward.receipts {
             let sent = ids.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
             let sent: Vec<&Forwarded> = sent.filter_map(|(id, _)| records.get(id)).collect();
             store.confirm(&sent, receipts.timeout).await.map_err(unrecorded)?;
         }
         Ok(outcomes)
     }
+}
 
+impl Forward {
     fn prepare(
         &self,
         record: Option<&Forwarded>,

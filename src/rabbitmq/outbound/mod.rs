@@ -1,5 +1,7 @@
 //! Publishing to the broker, and taking back what it could not deliver.
 
+mod backpressure;
+pub(super) mod batch;
 pub(super) mod collect;
 mod confirm;
 pub(super) mod dead_letters;

@@ -1,57 +1,43 @@
 //! The connection that publishes. It consumes nothing, because an alarm stops all its writes.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use lapin::{Connection, Event};
+use lapin::Event;
 use parking_lot::Mutex;
-use tokio_util::sync::CancellationToken;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::confirm::{self, Fate, Session};
 use super::wire::Publication;
-use crate::Failure;
 use crate::rabbitmq::connection::broker::{self, Broker};
+use crate::rabbitmq::connection::returns::Returns;
 use crate::rabbitmq::link::Link;
+use crate::rabbitmq::shared::Shared;
+use crate::runner::{Runner, Task};
 
-/// How long a message waits before it meets an absent broker again.
-const POSTPONEMENT: Duration = Duration::from_secs(1);
-const NACKED: &str = "the broker refused it with a nack: a queue is full or has failed";
-/// In an outage a batch is held this long for each of its messages. That keeps a large backlog from
-/// going round and round in the database, and leaves a small one pending, where it can be closed.
-const HOLD: Duration = Duration::from_millis(10);
-/// And as long again for each of these, since the binary log repeats the payload in every round.
-const HOLD_BYTES: usize = 256;
-const LONGEST_HOLD: Duration = Duration::from_secs(45);
 /// How long a batch waits for the first attempt to connect.
 const FIRST_HOLD: Duration = Duration::from_secs(5);
 /// lapin has no event for some of the ways in which a connection ends.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+/// Keeps a stream of unroutable messages from becoming a stream of declarations.
+const DECLARE_GAP: Duration = Duration::from_millis(200);
+const REBIND_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(crate) struct Publisher {
     pub(crate) link: Arc<Link>,
     session: Mutex<Option<Arc<Session>>>,
+    /// When the topology was last declared again, and how that went.
+    declared: tokio::sync::Mutex<Option<(Instant, Result<(), String>)>>,
 }
 
 impl Publisher {
     pub(crate) fn new(link: Arc<Link>) -> Self {
-        Self { link, session: Mutex::default() }
+        Self { link, session: Mutex::default(), declared: Default::default() }
     }
 
-    /// Keeps a connection open until `hang_up`.
-    pub(crate) async fn run(&self, broker: &Broker, origin: &str, hang_up: &CancellationToken) {
-        let name = format!("{origin} publisher");
-        let stay_connected = async {
-            loop {
-                let problem = match broker.connect(&name).await {
-                    Ok(connection) => self.watch(connection).await,
-                    Err(problem) => problem,
-                };
-                *self.session.lock() = None;
-                self.link.back_off(problem).await;
-            }
-        };
-        hang_up.run_until_cancelled(stay_connected).await;
+    pub(crate) async fn close(&self) {
         let session = self.session.lock().take();
         if let Some(session) = session {
             broker::close(&session.connection).await;
@@ -59,9 +45,8 @@ impl Publisher {
     }
 
     /// Offers the connection to batches until it is lost, and returns why it was.
-    async fn watch(&self, connection: Connection) -> String {
-        let mut events = Box::pin(connection.events_listener());
-        let session = Arc::new(Session::new(connection));
+    async fn watch(&self, session: Arc<Session>) -> String {
+        let mut events = Box::pin(session.connection.events_listener());
         *self.session.lock() = Some(session.clone());
         let status = session.connection.status();
         let (mut alarm, mut cause) = (String::new(), String::new());
@@ -79,60 +64,113 @@ impl Publisher {
                 _ => {}
             }
         }
+        *self.session.lock() = None;
         format!("the connection to the broker was lost{cause}")
     }
 
-    /// The session, or why there is none for a batch of messages of these sizes.
-    pub(crate) async fn session(&self, sizes: Vec<usize>) -> Result<Arc<Session>, Failure> {
-        let weight: usize = sizes.iter().map(|bytes| 1 + bytes / HOLD_BYTES).sum();
-        let hold = (HOLD * u32::try_from(weight).unwrap_or(u32::MAX)).min(LONGEST_HOLD);
-        self.link.recovery(if self.link.is_starting() { FIRST_HOLD } else { hold }).await;
+    fn working(&self) -> Result<Arc<Session>, String> {
         match (self.link.problem(), self.session.lock().clone()) {
             (None, Some(session)) => Ok(session),
-            (problem, _) => Err(postpone(problem.unwrap_or("the broker is not connected".into()))),
+            (problem, _) => Err(problem.unwrap_or("the broker is not connected".into())),
         }
     }
 
-    /// Publishes those that could be prepared, and gives each its outcome.
-    pub(crate) async fn publish(
+    /// The session, or why there is still none after `hold`. The first attempt to connect may take
+    /// longer, up to `longest`.
+    pub(super) async fn session(
         &self,
-        session: &Session,
-        prepared: Vec<Result<Publication, Failure>>,
-    ) -> Vec<Result<(), Failure>> {
-        let publications: Vec<&Publication> = prepared.iter().flatten().collect();
-        let mut fates = confirm::publish(session, &publications).await.into_iter();
-        let outcome =
-            |prepared: Result<Publication, Failure>| match prepared.map(|_| fates.next())? {
-                Some(Fate::Sent) => Ok(()),
-                Some(Fate::Nacked) => Err(NACKED.into()),
-                Some(Fate::Refused(reason)) => Err(reason.into()),
-                Some(Fate::Unknown(reason)) => Err(postpone(self.link.problem().unwrap_or(reason))),
-                None => Err(postpone("the broker gave no confirm".into())),
-            };
-        prepared.into_iter().map(outcome).collect()
+        hold: Duration,
+        longest: Duration,
+    ) -> Result<Arc<Session>, String> {
+        self.link
+            .recovery(if self.link.is_starting() { FIRST_HOLD.min(longest) } else { hold })
+            .await;
+        self.working()
+    }
+
+    /// Declares the topology again. Calls that wait together share one declaration.
+    pub(super) async fn declare(&self, broker: &Broker, session: &Session) -> Result<(), String> {
+        let asked = Instant::now();
+        let mut last = self.declared.lock().await;
+        match &*last {
+            Some((began, result)) if *began > asked => return result.clone(),
+            Some((began, _)) => sleep_until(*began + DECLARE_GAP).await,
+            None => {}
+        }
+        last.insert((Instant::now(), broker.declare(&session.connection).await)).1.clone()
     }
 
     /// Whether the broker answers a publish. A refusal is an answer too.
     pub(crate) async fn is_answered(&self, probe: &Publication) -> bool {
-        let session = self.session.lock().clone().filter(|_| self.link.problem().is_none());
-        let Some(session) = session else { return false };
+        let Ok(session) = self.working() else { return false };
         !matches!(confirm::publish(&session, &[probe]).await[..], [Fate::Unknown(_)])
-    }
-
-    /// For messages that need nothing done between the connection's check and their publish.
-    pub(crate) async fn send(
-        &self,
-        prepared: Vec<Result<Publication, Failure>>,
-    ) -> Vec<Result<(), Failure>> {
-        let sizes = prepared.iter().map(|each| each.as_ref().map_or(0, |each| each.body.len()));
-        match self.session(sizes.collect()).await {
-            Ok(session) => self.publish(&session, prepared).await,
-            Err(failure) => vec![Err(failure); prepared.len()],
-        }
     }
 }
 
-/// For a fault that is not the message's, so it uses no retry.
-pub(crate) fn postpone(reason: String) -> Failure {
-    Failure::held_up(POSTPONEMENT, reason)
+/// Keeps the connection open. A round lasts as long as one connection.
+pub(crate) struct Connect {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) publisher: Arc<Publisher>,
+    pub(crate) runner: Arc<Runner>,
+}
+
+impl Task for Connect {
+    /// The broker's trouble is the link's to report, and is no fault of the loop.
+    type Error = Infallible;
+
+    async fn run_once(&mut self) -> Result<(), Infallible> {
+        let (name, returns) =
+            (format!("{} publisher", self.shared.origin), Arc::<Returns>::default());
+        let problem = match self.shared.broker.connect_with(&name, returns.clone()).await {
+            Ok(connection) => {
+                self.runner.succeeded();
+                self.publisher.watch(Arc::new(Session::new(connection, returns))).await
+            }
+            Err(problem) => problem,
+        };
+        self.publisher.link.down(problem);
+        Ok(())
+    }
+
+    async fn wait(&mut self) {
+        sleep(self.publisher.link.backoff()).await;
+    }
+}
+
+/// Declares the topology at intervals. A deleted exchange takes its bindings along, and the broker
+/// tells neither the consumers of those queues, nor a publisher whose messages reach some other queue.
+pub(crate) struct Rebind {
+    shared: Arc<Shared>,
+    publisher: Arc<Publisher>,
+    link: Arc<Link>,
+}
+
+impl Rebind {
+    pub(crate) fn new(shared: &Arc<Shared>, publisher: &Arc<Publisher>) -> Self {
+        let link = shared.link("topology".into());
+        link.up();
+        Self { shared: shared.clone(), publisher: publisher.clone(), link }
+    }
+}
+
+impl Task for Rebind {
+    type Error = Infallible;
+
+    async fn run_once(&mut self) -> Result<(), Infallible> {
+        // A new connection declares it anyway.
+        let declared = match self.publisher.working() {
+            Ok(session) => self.publisher.declare(&self.shared.broker, &session).await,
+            Err(_) => Ok(()),
+        };
+        match declared {
+            Err(problem) if self.publisher.working().is_ok() => self.link.down(problem),
+            _ => self.link.up(),
+        }
+        Ok(())
+    }
+
+    async fn wait(&mut self) {
+        sleep(if self.link.problem().is_some() { self.link.backoff() } else { REBIND_INTERVAL })
+            .await;
+    }
 }

@@ -6,23 +6,27 @@ use std::sync::Arc;
 
 use lapin::protocol::basic::parse_properties;
 
+use super::batch::{BatchPublisher, Routes, postpone};
 use super::dead_letters::DIED_IN;
-use super::publisher::postpone;
 use super::wire::{Publication, short};
 use crate::rabbitmq::inbound::delivery::{EXCHANGE, ROUTING_KEY};
-use crate::rabbitmq::shared::Shared;
+use crate::rabbitmq::receipts::receipt;
+use crate::rabbitmq::shared::{HANDLER_TIMEOUT, Shared};
 use crate::{Error, Failure, Message, Raw};
 
 /// Subscribes, unless the bridge has already.
 pub(crate) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
     let subscribe = || async {
         let (topic_group, bridge) = (shared.dead_letters(), shared.clone());
+        let name = "resender of dead letters".to_owned();
+        let batches = Arc::new(BatchPublisher::new(shared, name, Routes::Many, HANDLER_TIMEOUT));
+        let publisher = batches.clone();
         let handler = move |message| async move {
             let publication = prepare(&bridge, message).await;
-            bridge.publisher().send(vec![publication]).await.into_iter().collect()
+            publisher.send(vec![publication]).await.into_iter().collect()
         };
         shared.subscribe(&topic_group)?.handle(handler).await?;
-        shared.adopt(topic_group).await
+        shared.adopt(topic_group, &batches).await
     };
     shared.resending.get_or_try_init(subscribe).await.copied()
 }
@@ -44,7 +48,7 @@ async fn prepare(shared: &Shared, message: Message<Raw>) -> Result<Publication, 
     Ok(Publication {
         exchange: short("exchange name", exchange)?,
         routing_key: short("routing key", routing_key)?,
-        properties,
+        properties: receipt::raise_resend(properties),
         body: if overflow.is_empty() { message.payload.0 } else { overflow },
     })
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::admin::{By, Filter, GroupState, MessageInfo, Status};
 use crate::limits::check_count;
+use crate::rabbitmq::link::Link;
 use crate::rabbitmq::shared::Shared;
 use crate::store::{Forwarded, State, TopicGroup};
 
@@ -23,6 +24,7 @@ const PAUSE: Duration = Duration::from_millis(40);
 pub struct Forwarder {
     shared: Arc<Shared>,
     topic_group: TopicGroup,
+    link: Arc<Link>,
 }
 
 /// How far a forwarded message has come.
@@ -30,15 +32,16 @@ pub struct Forwarder {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum JourneyStatus {
-    /// It is to be published. It stays so while the broker is down.
+    /// It is to be published. It stays so while the broker is down, or its queue is full.
     Waiting,
     /// The broker returned or refused it, and it will be tried again.
     SendFailed,
     /// The broker confirmed it. Without receipts this is the end.
     Sent,
-    /// The consumer reported it done. This is final.
+    /// A consumer reported it done, and none has given up on it.
     Consumed,
-    /// It could not be sent, the consumer gave up on it, or no receipt came.
+    /// It could not be sent, the broker or a consumer gave up on it, or no receipt came. It is a dead
+    /// letter of the forwarding group.
     Dead,
     /// An operator ended it.
     Closed,
@@ -65,7 +68,7 @@ pub struct Journey {
     /// When the consumer finished it, by the consumer's clock.
     #[serde(with = "humantime_serde")]
     pub consumed_at: Option<SystemTime>,
-    /// Manual resends.
+    /// The resend number, which each manual resend raises.
     pub resends: u32,
     /// Publishes for want of a receipt, since any manual resend.
     pub republishes: u32,
@@ -98,7 +101,10 @@ struct Found {
 
 impl Found {
     fn status(&self) -> JourneyStatus {
-        match (self.state.status, self.record.as_ref().map(|record| record.state)) {
+        let unfinished = matches!(self.state.status, Status::Pending | Status::Running);
+        // A resend through the admin tools changes the journey only once it is published.
+        let record = self.record.as_ref().filter(|record| !(unfinished && record.has_ended()));
+        match (self.state.status, record.map(|record| record.state)) {
             (_, Some(State::Consumed)) => JourneyStatus::Consumed,
             (Status::Dead, _) => JourneyStatus::Dead,
             (Status::Closed, _) => JourneyStatus::Closed,
@@ -119,7 +125,7 @@ impl Found {
     fn refuse(&self, action: Action) -> Error {
         let verb = if action == Action::Close { "close" } else { "resend" };
         let state = match self.status() {
-            JourneyStatus::Consumed => "consumed, which is final",
+            JourneyStatus::Consumed => "consumed",
             JourneyStatus::Closed if action == Action::Close => "closed",
             JourneyStatus::Sent if self.record.is_none() => "sent",
             _ if self.state.status == Status::Pending => "waiting to be published",
@@ -130,8 +136,8 @@ impl Found {
 }
 
 impl Forwarder {
-    pub(crate) fn new(shared: Arc<Shared>, topic_group: TopicGroup) -> Self {
-        Self { shared, topic_group }
+    pub(crate) fn new(shared: Arc<Shared>, topic_group: TopicGroup, link: Arc<Link>) -> Self {
+        Self { shared, topic_group, link }
     }
 
     /// The journey of the message with this id. `None` if it is of another topic, or purged.
@@ -144,9 +150,11 @@ impl Forwarder {
         let reason = match (status, state.status) {
             (JourneyStatus::Sent | JourneyStatus::Consumed, _) => None,
             // An older failure is from before a resend, or from an outage that is over.
-            (JourneyStatus::Waiting, _) => self.shared.publisher().link.problem(),
-            (JourneyStatus::SendFailed, _) | (_, Status::Dead | Status::Closed) => failure,
-            _ => record.as_ref().and_then(|record| record.reason.clone()),
+            (JourneyStatus::Waiting, _) => {
+                self.shared.publisher().link.problem().or_else(|| self.link.problem())
+            }
+            (JourneyStatus::SendFailed, _) | (_, Status::Closed) => failure,
+            _ => record.as_ref().and_then(|record| record.reason.clone()).or(failure),
         };
         let settled_at = (state.status == Status::Done).then_some(state.updated_at);
         Ok(Some(Journey {
@@ -165,7 +173,7 @@ impl Forwarder {
     /// The ids of up to `limit` journeys that died after their confirm, above `after` and lowest
     /// first. The limit is 1 to 1,000.
     ///
-    /// Messages that died before it are the group's ordinary dead letters.
+    /// The admin tools list these too, with those that died before it, as the group's dead letters.
     pub async fn dead(&self, after: u64, limit: usize) -> Result<Vec<u64>, Error> {
         check_count("the limit", limit, 1..=1000)?;
         Ok(self.shared.store.dead_journeys(&self.topic_group, after, limit).await?)

@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::receipt::{Outcome, Receipt, Request};
 use crate::admin::{By, Filter, Status};
-use crate::rabbitmq::link::Link;
+use crate::rabbitmq::outbound::batch::{BatchPublisher, Routes};
 use crate::rabbitmq::outbound::wire::{self, JSON, Publication, short};
-use crate::rabbitmq::shared::{BATCH, Shared};
+use crate::rabbitmq::poll::{self, Poll};
+use crate::rabbitmq::shared::{BATCH, HANDLER_TIMEOUT, Shared};
 use crate::store::OwedReceipt;
 use crate::{Error, Failure, Message, Raw};
 
@@ -25,19 +26,31 @@ struct Addressed {
     receipt: Receipt,
 }
 
-pub(crate) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
+/// Publishes the receipts that are queued, unless the bridge does already.
+pub(crate) async fn start_sending(shared: &Arc<Shared>) -> Result<(), Error> {
     let start = || async {
-        let (topic_group, bridge) = (shared.receipts(), shared.clone());
+        let (topic_group, name) = (shared.receipts(), "sender of receipts".to_owned());
+        let batches = Arc::new(BatchPublisher::new(shared, name, Routes::Many, HANDLER_TIMEOUT));
+        let publisher = batches.clone();
         let handler = move |messages: Vec<Message<Raw>>| async move {
-            bridge.publisher().send(messages.iter().map(prepare).collect()).await
+            publisher.send(messages.iter().map(prepare).collect()).await
         };
         shared.subscribe(&topic_group)?.handle_batch_each(BATCH, Duration::ZERO, handler).await?;
-        shared.adopt(topic_group).await?;
-        shared.publisher();
-        shared.spawn(run(shared.clone(), shared.link("reporter".into())));
-        Ok(())
+        shared.adopt(topic_group, &batches).await
     };
-    shared.reporting.get_or_try_init(start).await.copied()
+    shared.sending_receipts.get_or_try_init(start).await.copied()
+}
+
+/// Also queues a receipt for each message that ends.
+pub(crate) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
+    start_sending(shared).await?;
+    shared.publisher();
+    let start = || async {
+        let reporter = Reporter { shared: shared.clone(), cursor: 0 };
+        poll::spawn(shared, "bridge reporter", "reporter".into(), INTERVAL, reporter);
+    };
+    shared.reporting.get_or_init(start).await;
+    Ok(())
 }
 
 fn prepare(message: &Message<Raw>) -> Result<Publication, Failure> {
@@ -51,25 +64,25 @@ fn prepare(message: &Message<Raw>) -> Result<Publication, Failure> {
     })
 }
 
-async fn run(shared: Arc<Shared>, link: Arc<Link>) {
-    let mut cursor = 0;
-    loop {
-        let queued = run_once(&shared, &mut cursor).await;
-        link.pace(queued.map(|queued| queued >= BATCH / 2), INTERVAL).await;
-    }
+struct Reporter {
+    shared: Arc<Shared>,
+    cursor: u64,
 }
 
-/// Looks at the oldest owed receipts, and at one page of all, so that the cost does not grow with a backlog
-/// and no stuck message hides another. Returns how many were queued.
-async fn run_once(shared: &Shared, cursor: &mut u64) -> Result<usize, Error> {
-    let from_start = *cursor == 0;
-    let page;
-    (page, *cursor) = shared.store.owed_from(*cursor).await?;
-    let mut queued = settle(shared, page).await?;
-    if !from_start || *cursor != 0 {
-        queued += settle(shared, shared.store.oldest_owed().await?).await?;
+impl Poll for Reporter {
+    /// Looks at the oldest owed receipts, and at one page of all, so that the cost does not grow with
+    /// a backlog and no stuck message hides another.
+    async fn run_once(&mut self) -> Result<bool, Error> {
+        let Self { shared, cursor } = self;
+        let from_start = *cursor == 0;
+        let page;
+        (page, *cursor) = shared.store.owed_from(*cursor).await?;
+        let mut queued = settle(shared, page).await?;
+        if !from_start || *cursor != 0 {
+            queued += settle(shared, shared.store.oldest_owed().await?).await?;
+        }
+        Ok(queued >= BATCH / 2)
     }
-    Ok(queued)
 }
 
 async fn settle(shared: &Shared, mut page: Vec<OwedReceipt>) -> Result<usize, Error> {
@@ -80,7 +93,7 @@ async fn settle(shared: &Shared, mut page: Vec<OwedReceipt>) -> Result<usize, Er
     if page.is_empty() {
         return Ok(0);
     }
-    Ok(shared.store.queue_receipts(&page, write).await?)
+    Ok(shared.store.queue_receipts(&page, |owed| write(&shared.origin, owed)).await?)
 }
 
 /// A closed message stays closed, because someone here decided that.
@@ -97,23 +110,29 @@ async fn revive(shared: &Shared, owed: &OwedReceipt) -> Result<(), Error> {
     Ok(shared.store.mark_revived(owed).await?)
 }
 
-fn write(owed: &OwedReceipt) -> Vec<u8> {
+fn write(origin: &str, owed: &OwedReceipt) -> Vec<u8> {
     let done = owed.status == Some(Status::Done);
     let receipt = Receipt {
         receipt_id: owed.receipt_id.clone(),
         resend: owed.resend,
         outcome: if done { Outcome::Done } else { Outcome::Dead },
-        reason: (!done).then(|| owed.status.map_or(GONE, |_| &owed.reason).to_owned()),
-        at: owed.status.map(|_| format_rfc3339_micros(owed.at).to_string()),
+        consumer: Some(format!("{origin}/{}/{}", owed.message_topic, owed.group).into()),
+        reason: (!done).then(|| owed.status.map_or(GONE, |_| &owed.reason).into()),
+        at: owed.status.map(|_| format_rfc3339_micros(owed.at).to_string().into()),
     };
     address(owed.reply_to.clone(), receipt)
 }
 
 /// The message that reports a delivery which cannot be stored.
 pub(crate) fn refusal(request: Request, reason: &str) -> Vec<u8> {
+    death(request, &format!("the consumer cannot store it: {reason}"))
+}
+
+/// The message that reports a delivery which died before it reached a group.
+pub(crate) fn death(request: Request, reason: &str) -> Vec<u8> {
     let Request { receipt_id, reply_to, resend } = request;
-    let reason = Some(format!("the consumer cannot store it: {reason}"));
-    address(reply_to, Receipt { receipt_id, resend, outcome: Outcome::Dead, reason, at: None })
+    let (outcome, reason) = (Outcome::Dead, Some(reason.into()));
+    address(reply_to, Receipt { receipt_id, resend, outcome, consumer: None, reason, at: None })
 }
 
 fn address(to: String, receipt: Receipt) -> Vec<u8> {

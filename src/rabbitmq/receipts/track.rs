@@ -1,5 +1,6 @@
 //! The sender's side of receipts: taking them in, and chasing those that do not come.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,12 +15,14 @@ use crate::rabbitmq::JourneyStatus;
 use crate::rabbitmq::inbound::listen::{Listener, PREFETCH, Sink};
 use crate::rabbitmq::link::Link;
 use crate::rabbitmq::outbound::wire::{Publication, check_short};
+use crate::rabbitmq::poll::{self, Poll};
 use crate::rabbitmq::shared::Shared;
-use crate::store::{ForwardPlan, Forwarded, Store, TopicGroup};
+use crate::store::{ForwardPlan, Forwarded, IncomingReceipt, JourneyId, TopicGroup};
 use crate::{Error, Topic};
 
 const SHORTEST_CHASE_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_CHASE_INTERVAL: Duration = Duration::from_secs(1);
+const SYNC_INTERVAL: Duration = Duration::from_millis(500);
 /// The most that receipts are given to catch up after an outage.
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(60);
 
@@ -74,8 +77,9 @@ impl Receipts {
         check_duration("the receipt timeout", self.timeout.unwrap_or(MILLISECOND), MILLISECOND)
     }
 
-    pub(crate) fn plan(&self, topic_group: &TopicGroup) -> ForwardPlan {
-        ForwardPlan { topic_group: topic_group.clone(), announce_on: self.announce_on.clone() }
+    pub(crate) fn plan(&self, topic_group: &TopicGroup, callbacks: u8) -> ForwardPlan {
+        let (topic_group, announce_on) = (topic_group.clone(), self.announce_on.clone());
+        ForwardPlan { topic_group, announce_on, callbacks }
     }
 }
 
@@ -89,12 +93,13 @@ pub(crate) async fn start(
         queue: receipts.queue.clone(),
         prefetch: PREFETCH,
         rejects: false,
-        sink: Intake(shared.store.clone()),
+        sink: Intake(shared.clone()),
     };
     let intake = listener.start().await?;
+    let name = format!("journeys of {}", topic_group.topic);
+    let sync = SyncStatus { shared: shared.clone(), topic_group: topic_group.clone() };
+    poll::spawn(shared, "bridge journeys", name, SYNC_INTERVAL, sync);
     if let Some(timeout) = receipts.timeout {
-        let link = shared.link(format!("receipt timeouts of {}", topic_group.topic));
-        link.up();
         let chaser = Chaser {
             shared: shared.clone(),
             topic_group: topic_group.clone(),
@@ -104,7 +109,8 @@ pub(crate) async fn start(
             catch_up: timeout.min(LONGEST_CATCH_UP),
         };
         let interval = (timeout / 4).clamp(SHORTEST_CHASE_INTERVAL, LONGEST_CHASE_INTERVAL);
-        shared.spawn(chaser.run(link, interval));
+        let name = format!("receipt timeouts of {}", topic_group.topic);
+        poll::spawn(shared, "bridge timeouts", name, interval, chaser);
     }
     Ok(())
 }
@@ -115,7 +121,17 @@ fn announce(record: &Forwarded) -> Vec<u8> {
     serde_json::to_vec(&news).unwrap_or_default()
 }
 
-struct Intake(Arc<Store>);
+/// Applies receipts, and returns those of their journeys that this database has.
+pub(crate) async fn apply(
+    shared: &Shared,
+    receipts: &[IncomingReceipt],
+) -> Result<HashSet<JourneyId>, Error> {
+    let applied = shared.store.apply_receipts(receipts, announce).await?;
+    shared.deaths.add(&applied.died);
+    Ok(applied.known)
+}
+
+struct Intake(Arc<Shared>);
 
 #[async_trait]
 impl Sink for Intake {
@@ -125,8 +141,25 @@ impl Sink for Intake {
             let received = (!receipt::is_probe(delivery)).then(|| receipt::read(&delivery.data));
             refusals.push(received.transpose().map(|received| incoming.extend(received)).err());
         }
-        self.0.apply_receipts(&incoming, announce).await?;
+        let known = apply(&self.0, &incoming).await?;
+        incoming.retain(|receipt| receipt.death.is_some() && !known.contains(&receipt.journey));
+        if let Some(IncomingReceipt { journey, death, .. }) = incoming.first() {
+            let (count, first_id) = (incoming.len(), journey.id);
+            tracing::warn!(count, first_id, first_reason = ?death, "consumers gave up on messages that are purged here");
+        }
         Ok(refusals)
+    }
+}
+
+/// Makes dead or done the messages that were running or locked when their receipt came.
+struct SyncStatus {
+    shared: Arc<Shared>,
+    topic_group: TopicGroup,
+}
+
+impl Poll for SyncStatus {
+    async fn run_once(&mut self) -> Result<bool, Error> {
+        Ok(self.shared.store.sync_statuses(&self.topic_group).await?)
     }
 }
 
@@ -140,24 +173,24 @@ struct Chaser {
     catch_up: Duration,
 }
 
-impl Chaser {
-    async fn run(self, link: Arc<Link>, interval: Duration) {
-        loop {
-            link.pace(self.run_once().await, interval).await;
-        }
-    }
-
-    /// Returns whether more may be overdue.
-    async fn run_once(&self) -> Result<bool, Error> {
-        let Self { shared, topic_group, .. } = self;
+impl Poll for Chaser {
+    async fn run_once(&mut self) -> Result<bool, Error> {
+        let Self { shared, topic_group, .. } = &*self;
         // The broker tells of an alarm only to those who publish. Probing starts ahead of a timeout,
         // so that an alarm which ends just before it is noticed too.
         let counts = shared.store.receipt_due_within(topic_group, self.catch_up).await?
             && shared.publisher().is_answered(&self.probe).await
             && self.receipts_could_come();
-        Ok(counts && shared.store.chase(topic_group, self.max_republishes, announce).await?)
+        if !counts {
+            return Ok(false);
+        }
+        let (died, more) = shared.store.chase(topic_group, self.max_republishes, announce).await?;
+        shared.deaths.add(&died);
+        Ok(more)
     }
+}
 
+impl Chaser {
     /// Silence says nothing about a message while the broker is down or blocks publishers.
     fn receipts_could_come(&self) -> bool {
         let settled = |link: &Link| link.uptime() >= Some(self.catch_up);

@@ -1,16 +1,13 @@
 //! The sender's record of each message that was forwarded with receipts.
 
-use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
 use super::TopicGroup;
-use crate::store::sql::{
-    EPOCH, NOW, NOW_MICROS, execute, fetch, fetch_and_last, get, list, literal, micros,
-    optional_text, string,
-};
+use super::outcomes::Outcomes;
+use crate::store::sql::{NOW, execute, fetch, get, list, literal, micros, optional_text, text};
 use crate::store::{GroupId, Result, Store};
 use crate::time::Micros;
 
@@ -27,7 +24,7 @@ pub(crate) enum State {
 }
 
 /// One row of `mq_journey`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Forwarded {
     pub(crate) id: u64,
     pub(super) group: GroupId,
@@ -39,6 +36,11 @@ pub(crate) struct Forwarded {
     pub(crate) consumed_at: Option<SystemTime>,
     pub(crate) reason: Option<String>,
     pub(super) announce_on: Option<String>,
+    pub(super) outcomes: Outcomes,
+    /// The attempts that the forwarder's dead-letter callback gets.
+    pub(super) callbacks: u8,
+    /// It is dead or consumed, and its message's status may have yet to follow.
+    pub(super) unsynced: bool,
 }
 
 /// What the first publish of a message records.
@@ -46,21 +48,11 @@ pub(crate) struct Forwarded {
 pub(crate) struct ForwardPlan {
     pub(crate) topic_group: TopicGroup,
     pub(crate) announce_on: Option<String>,
-}
-
-/// A receipt that has come in.
-#[derive(Debug)]
-pub(crate) struct IncomingReceipt {
-    pub(crate) id: u64,
-    pub(crate) token: u64,
-    pub(crate) resend: u32,
-    /// `None` if the message is done.
-    pub(crate) death: Option<String>,
-    pub(crate) at: Option<Micros>,
+    pub(crate) callbacks: u8,
 }
 
 impl Forwarded {
-    fn read(row: &MySqlRow) -> Result<Self> {
+    pub(super) fn read(row: &MySqlRow) -> Result<Self> {
         use State::{Closed, Consumed, Dead, Sent, Waiting};
         let state = [Waiting, Sent, Consumed, Dead].get(usize::from(get::<u8>(row, 2)?)).copied();
         let time = |index| get(row, index).map(|at| (at != 0).then(|| Micros(at).to_system()));
@@ -75,27 +67,38 @@ impl Forwarded {
             consumed_at: time(7)?,
             reason: optional_text(row, 8)?,
             announce_on: optional_text(row, 9)?,
+            outcomes: serde_json::from_str(&text(row, 10)?).unwrap_or_default(),
+            callbacks: get(row, 11)?,
+            unsynced: get::<u8>(row, 12)? == 1,
         })
     }
 
-    pub(super) fn key(&self) -> String {
-        format!("message_id = {} AND group_id = {}", self.id, self.group.0)
+    /// A statement that changes its row.
+    pub(super) fn update(&self, assignments: &str) -> String {
+        let (id, GroupId(group)) = (self.id, self.group);
+        format!(
+            "UPDATE {BY_MESSAGE} SET {assignments} WHERE message_id = {id} AND group_id = {group};"
+        )
     }
 
-    /// Consumed is final, and news of a death is stale once the message has been resent.
-    fn accepts(&self, received: &IncomingReceipt) -> bool {
-        match received.death {
-            None => self.state != State::Consumed,
-            Some(_) => {
-                matches!(self.state, State::Waiting | State::Sent) && received.resend >= self.resend
-            }
-        }
+    /// Its message was made dead or closed, so only an operator can have made it pending again.
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(self.state, State::Dead | State::Closed) && !self.unsynced
+    }
+
+    /// The assignments that start it anew, under a number that revives it at its consumers.
+    pub(super) fn resent(&self) -> String {
+        format!(
+            "state = 0, resend = {}, republished = 0, overdue_at = NULL, confirmed_at = NULL, reason = NULL",
+            self.outcomes.next_resend(self.resend)
+        )
     }
 }
 
-fn select(from: &str) -> String {
+pub(super) fn select(from: &str) -> String {
     format!(
-        "SELECT message_id, group_id, state, token, resend, republished, {}, {}, reason, announce_on
+        "SELECT message_id, group_id, state, token, resend, republished, {}, {}, reason, announce_on,
+            outcomes, callbacks, state IN (2, 3) AND overdue_at IS NOT NULL
         FROM {from}",
         micros("confirmed_at"),
         micros("consumed_at"),
@@ -123,6 +126,7 @@ pub(super) fn announcements<'a>(
 
 impl Store {
     /// Runs before the publish, because a receipt can arrive before the confirm is recorded.
+    /// A journey that had ended starts anew.
     pub(crate) async fn record_forwarded(
         &self,
         plan: &ForwardPlan,
@@ -135,14 +139,24 @@ impl Store {
             Box::pin(async move {
                 let (group, token) = (plan.topic_group.id(conn).await?.0, uuid::Uuid::new_v4());
                 let token = token.as_u64_pair().1;
-                let rows = list(ids.iter().map(|id| format!("({id}, {group}, {token}, {topic})")));
+                let values = format!("{group}, {token}, {topic}, {}", plan.callbacks);
+                let rows = list(ids.iter().map(|id| format!("({id}, {values})")));
+                let from = format!("{BY_MESSAGE} WHERE message_id IN ({}) AND group_id = {group}", list(ids));
                 let sql = format!(
-                    "INSERT IGNORE INTO mq_journey (message_id, group_id, token, announce_on)
-                    VALUES {rows}; {} WHERE message_id IN ({}) AND group_id = {group}",
-                    select(BY_MESSAGE),
-                    list(ids),
+                    "INSERT IGNORE INTO mq_journey (message_id, group_id, token, announce_on, callbacks)
+                    VALUES {rows}; {}",
+                    select(&from),
                 );
-                fetch(conn, sql).await?.iter().map(Forwarded::read).collect()
+                let records: Vec<_> = fetch(conn, sql).await?.iter().map(Forwarded::read).collect::<Result<_>>()?;
+                if !records.iter().any(Forwarded::has_ended) {
+                    return Ok(records);
+                }
+                execute(conn, "BEGIN").await?;
+                let mut ended = read_forwarded(conn, format!("{from} FOR UPDATE")).await?;
+                ended.retain(Forwarded::has_ended);
+                self.execute_all(conn, ended.iter().map(|it| it.update(&it.resent())).collect()).await?;
+                let records = read_forwarded(conn, from).await?;
+                execute(conn, "COMMIT").await.map(|_| records)
             })
         });
         work.await
@@ -166,41 +180,6 @@ impl Store {
             group = first.group.0,
         );
         self.work.insist(|conn| Box::pin(execute(conn, sql.clone()))).await.map(drop)
-    }
-
-    /// Applies receipts. `announce` writes the payload that tells of a journey's new state.
-    pub(crate) async fn apply_receipts(
-        &self,
-        incoming: &[IncomingReceipt],
-        announce: impl Fn(&Forwarded) -> Vec<u8> + Sync,
-    ) -> Result<()> {
-        if incoming.is_empty() {
-            return Ok(());
-        }
-        let announce = &announce;
-        let work = self.work.insist(|conn| {
-            Box::pin(async move {
-                let sql = format!(
-                    "BEGIN; {} WHERE message_id IN ({}) FOR UPDATE; SELECT {NOW_MICROS}",
-                    select(BY_MESSAGE),
-                    list(incoming.iter().map(|received| received.id)),
-                );
-                let (rows, now) = fetch_and_last(conn, sql).await?;
-                let mut found = HashMap::new();
-                for row in &rows {
-                    let record = Forwarded::read(row)?;
-                    found.insert((record.id, record.token), record);
-                }
-                let changed = apply(found, incoming, Micros(now));
-                for part in changed.chunks(100) {
-                    execute(conn, part.iter().map(write).collect::<String>() + "DO 0").await?;
-                }
-                self.post(conn, &announcements(changed.iter().map(|(record, _)| record), announce))
-                    .await?;
-                execute(conn, "COMMIT").await.map(drop)
-            })
-        });
-        work.await
     }
 
     pub(crate) async fn forwarded(
@@ -230,46 +209,21 @@ impl Store {
     ) -> Result<Vec<u64>> {
         let work = self.admin.insist(|conn| {
             Box::pin(async move {
-                let sql = format!(
-                    "SELECT message_id FROM mq_journey FORCE INDEX (by_state)
-                    WHERE group_id = {} AND state = 3 AND overdue_at IS NULL AND message_id > {after}
-                    ORDER BY message_id LIMIT {limit}",
+                // The index has those whose message has followed in the order of their ids.
+                let dead = format!(
+                    "SELECT message_id FROM mq_journey j FORCE INDEX (by_state)
+                    WHERE group_id = {} AND state = 3 AND message_id > {after}",
                     topic_group.id(conn).await?.0,
+                );
+                let sql = format!(
+                    "({dead} AND overdue_at IS NULL AND (SELECT status FROM mq_message m FORCE INDEX (PRIMARY)
+                        WHERE m.id = j.message_id AND m.group_id = j.group_id LIMIT 1) = 3
+                        ORDER BY message_id LIMIT {limit})
+                    UNION ALL ({dead} AND overdue_at IS NOT NULL) ORDER BY message_id LIMIT {limit}"
                 );
                 fetch(conn, sql).await?.iter().map(|row| get(row, 0)).collect()
             })
         });
         work.await
     }
-}
-
-/// Each state that the receipts lead to, in their order, with the time of its receipt.
-fn apply(
-    mut found: HashMap<(u64, u64), Forwarded>,
-    incoming: &[IncomingReceipt],
-    now: Micros,
-) -> Vec<(Forwarded, Micros)> {
-    let mut changed = Vec::new();
-    for received in incoming {
-        let record = found.get_mut(&(received.id, received.token));
-        if let Some(record) = record.filter(|record| record.accepts(received)) {
-            record.state = if received.death.is_some() { State::Dead } else { State::Consumed };
-            record.reason.clone_from(&received.death);
-            changed.push((record.clone(), received.at.unwrap_or(now)));
-        }
-    }
-    changed
-}
-
-fn write((record, at): &(Forwarded, Micros)) -> String {
-    let at = format!("{EPOCH} + INTERVAL {} MICROSECOND", at.0);
-    // The receipt proves a publish whose confirm is not recorded yet.
-    format!(
-        "UPDATE {BY_MESSAGE} SET state = {state}, overdue_at = NULL, reason = {reason},
-            consumed_at = IF({state} = 2, {at}, NULL), confirmed_at = COALESCE(confirmed_at, LEAST({NOW}, {at}))
-        WHERE {key};",
-        state = record.state as u8,
-        reason = record.reason.as_deref().map_or("NULL".into(), string),
-        key = record.key(),
-    )
 }

@@ -2,11 +2,15 @@
 
 mod envelope;
 mod forwarded;
+mod outcomes;
 mod owed;
+mod receipts;
 mod resend;
+mod status;
 
-pub(crate) use forwarded::{ForwardPlan, Forwarded, IncomingReceipt, State};
+pub(crate) use forwarded::{ForwardPlan, Forwarded, State};
 pub(crate) use owed::{OwedReceipt, ReceiptRequest};
+pub(crate) use receipts::{IncomingReceipt, JourneyId};
 
 use sqlx::MySqlConnection;
 
@@ -42,6 +46,16 @@ impl Store {
         );
         let rows = self.work.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
         text(rows.first().ok_or(sqlx::Error::RowNotFound)?, 0)
+    }
+
+    /// Runs statements that each end in a semicolon, in as few packets as they fit in.
+    async fn execute_all(&self, conn: &mut MySqlConnection, statements: Vec<String>) -> Result<()> {
+        for part in
+            split(&statements, String::len, self.server.batch_bytes(), |count| count.min(100))
+        {
+            execute(conn, statements[part].concat() + "DO 0").await?;
+        }
+        Ok(())
     }
 
     /// Sends each payload to its topic, inside one of our own transactions.

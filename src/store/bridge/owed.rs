@@ -41,6 +41,7 @@ pub(crate) struct OwedReceipt {
     pub(crate) resent: bool,
     told_dead: bool,
     pub(crate) group: String,
+    pub(crate) message_topic: String,
     /// `None` if the message is gone.
     pub(crate) status: Option<Status>,
     pub(crate) at: SystemTime,
@@ -63,6 +64,7 @@ impl OwedReceipt {
             status: status.and_then(|status| Status::ALL.get(usize::from(status)).copied()),
             at: Micros(get(row, 10)?).to_system(),
             reason: text(row, 11)?,
+            message_topic: text(row, 12)?,
         })
     }
 
@@ -81,7 +83,8 @@ async fn read(conn: &mut MySqlConnection, rest: &str) -> Result<Vec<OwedReceipt>
     let sql = format!(
         "SELECT r.message_id, r.group_id, r.receipt_id, r.reply_to, r.topic, r.resend,
             r.resend > r.revived, r.told_dead, (SELECT name FROM mq_group g WHERE g.id = r.group_id),
-            m.status, {at}, IF(m.status > 2 AND r.told_dead = 0, LEFT({LAST_ERROR}, 2000), NULL)
+            m.status, {at}, IF(m.status > 2 AND r.told_dead = 0, LEFT({LAST_ERROR}, 2000), NULL),
+            (SELECT topic FROM mq_group g WHERE g.id = r.group_id)
         FROM (SELECT * FROM mq_receipt {rest}) r LEFT JOIN mq_message m FORCE INDEX (PRIMARY)
             ON m.id = r.message_id AND m.group_id IN (r.group_id, 0)
         ORDER BY r.message_id",

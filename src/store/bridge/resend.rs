@@ -7,12 +7,13 @@ use std::time::Duration;
 use sqlx::MySqlConnection;
 
 use super::forwarded::{BY_MESSAGE, announcements, read_forwarded};
+use super::status::dead;
 use super::{Forwarded, State, TopicGroup};
 use crate::records::By;
 use crate::store::admin::again;
 use crate::store::rows::{self, BY_ID};
 use crate::store::sql::{NOW, execute, fetch, string};
-use crate::store::{Audit, GroupId, Result, RowId, Store};
+use crate::store::{Audit, GroupId, Result, RowId, Store, failures};
 use crate::time::Micros;
 
 const BATCH: usize = 200;
@@ -33,8 +34,7 @@ async fn lock_message(
 }
 
 async fn set(conn: &mut MySqlConnection, record: &Forwarded, assignments: &str) -> Result<()> {
-    let sql = format!("UPDATE {BY_MESSAGE} SET {assignments} WHERE {}", record.key());
-    execute(conn, sql).await.map(drop)
+    execute(conn, record.update(assignments) + "DO 0").await.map(drop)
 }
 
 impl Store {
@@ -58,13 +58,14 @@ impl Store {
         work.await
     }
 
-    /// Deals with one batch of journeys whose receipt is overdue. Returns whether there may be more.
+    /// Deals with one batch of journeys whose receipt is overdue. Returns those that died, and whether
+    /// there may be more.
     pub(crate) async fn chase(
         &self,
         topic_group: &TopicGroup,
         max_republishes: u32,
         announce: impl Fn(&Forwarded) -> Vec<u8> + Sync,
-    ) -> Result<bool> {
+    ) -> Result<(Vec<Forwarded>, bool)> {
         let announce = &announce;
         let work = self.work.run(|conn| {
             Box::pin(async move {
@@ -78,10 +79,11 @@ impl Store {
                 for record in &mut overdue {
                     chase(conn, record, max_republishes).await?;
                 }
-                let dead = overdue.iter().filter(|record| record.state == State::Dead);
-                self.post(conn, &announcements(dead, announce)).await?;
+                let more = overdue.len() == BATCH;
+                overdue.retain(|record| record.state == State::Dead);
+                self.post(conn, &announcements(&overdue, announce)).await?;
                 execute(conn, "COMMIT").await?;
-                Ok(overdue.len() == BATCH)
+                Ok((overdue, more))
             })
         });
         work.await
@@ -98,9 +100,8 @@ impl Store {
             action: "resend",
             unless: &[State::Consumed],
             message: "(status > 1 OR (status = 0 AND retry_count > 0))",
-            journey: "state = 0, resend = resend + 1, republished = 0, overdue_at = NULL,
-                confirmed_at = NULL, reason = NULL",
-            run_again: true,
+            journey: &Forwarded::resent,
+            message_becomes: again(),
         };
         self.edit(topic_group, id, by, &edit).await
     }
@@ -112,13 +113,13 @@ impl Store {
         id: u64,
         by: &By,
     ) -> Result<bool> {
-        let reason = string(&format!("closed by {}: {}", by.who, by.why));
+        let reason = format!("closed by {}: {}", by.who, by.why);
         let edit = Edit {
             action: "close",
             unless: &[State::Consumed, State::Closed],
             message: "status = 2",
-            journey: &format!("state = 4, overdue_at = NULL, reason = {reason}"),
-            run_again: false,
+            journey: &|_| format!("state = 4, overdue_at = NULL, reason = {}", string(&reason)),
+            message_becomes: failures::close(&reason),
         };
         self.edit(topic_group, id, by, &edit).await
     }
@@ -146,10 +147,8 @@ impl Store {
                 let Some(record) = record.filter(|_| !message.is_empty()) else {
                     return execute(conn, "COMMIT").await.map(|_| false);
                 };
-                set(conn, &record, edit.journey).await?;
-                if edit.run_again {
-                    rows::update(conn, &again(), message).await?;
-                }
+                set(conn, &record, &(edit.journey)(&record)).await?;
+                rows::update(conn, &edit.message_becomes, message).await?;
                 audit.commit(conn, 1).await.map(|_| true)
             })
         });
@@ -164,8 +163,9 @@ struct Edit<'a> {
     /// The condition that the message must meet.
     message: &'a str,
     /// The assignments to the journey.
-    journey: &'a str,
-    run_again: bool,
+    journey: &'a (dyn Fn(&Forwarded) -> String + Sync),
+    /// And those to its message.
+    message_becomes: String,
 }
 
 async fn chase(
@@ -188,5 +188,5 @@ async fn chase(
     set(conn, record, &format!("state = 3, overdue_at = NULL, reason = {}", string(&reason)))
         .await?;
     (record.state, record.reason) = (State::Dead, Some(reason));
-    Ok(())
+    rows::update(conn, &dead(record), message).await
 }

@@ -6,15 +6,26 @@
 use sqlx::MySqlConnection;
 
 use super::{INIT_SQL, VERSION};
-use crate::store::Result;
 use crate::store::sql::{execute, fetch};
+use crate::store::{Kind, Result, failures};
 
 const ATTEMPTS: u32 = 5;
 const DUPLICATE_COLUMN: u16 = 1060;
 
 /// The tables and columns that schema 2 adds to tables of schema 1, in the order of `init.sql`.
 /// Each is a table, a column, and the column's definition. New tables come from `init.sql` itself.
-const NEW_COLUMNS: &[(&str, &str, &str)] = &[];
+const NEW_COLUMNS: &[(&str, &str, &str)] = &[
+    (
+        "mq_journey",
+        "outcomes",
+        "MEDIUMTEXT NULL COMMENT 'JSON array: what each consumer has reported'",
+    ),
+    (
+        "mq_journey",
+        "callbacks",
+        "TINYINT UNSIGNED NOT NULL DEFAULT 0 COMMENT 'attempts for the dead-letter callback'",
+    ),
+];
 
 pub(super) async fn apply(conn: &mut MySqlConnection) -> Result<()> {
     for _ in 1..ATTEMPTS {
@@ -38,8 +49,24 @@ async fn apply_once(conn: &mut MySqlConnection) -> Result<()> {
             }
         }
     }
+    end_messages_of_ended_journeys(conn).await?;
     execute(conn, format!("INSERT IGNORE INTO mq_schema (version) VALUES ({VERSION})")).await?;
     Ok(())
+}
+
+/// Schema 1 left a forwarded message done when its journey became dead or closed. Those two have the
+/// same numbers in both tables.
+async fn end_messages_of_ended_journeys(conn: &mut MySqlConnection) -> Result<()> {
+    let sql = format!(
+        "UPDATE mq_group g
+        STRAIGHT_JOIN mq_journey j FORCE INDEX (by_state) ON j.group_id = g.id AND j.state IN (3, 4)
+        STRAIGHT_JOIN mq_message m FORCE INDEX (PRIMARY) ON m.id = j.message_id AND m.group_id = j.group_id
+        SET m.status = j.state, m.stage = {moving_on}, m.token = 0, m.failures = {failures}
+        WHERE m.status = 2",
+        moving_on = Kind::Handover,
+        failures = failures::with("m.failures", "COALESCE(j.reason, '')"),
+    );
+    execute(conn, sql).await.map(drop)
 }
 
 async fn has_column(conn: &mut MySqlConnection, table: &str, column: &str) -> Result<bool> {

@@ -3,6 +3,7 @@
 #[allow(dead_code, unused_imports)]
 #[path = "../../queue/support/mod.rs"]
 mod database;
+pub(crate) mod peer;
 pub(crate) mod private;
 pub(crate) mod service;
 
