@@ -67,3 +67,12 @@ need_browser() {
   have "${CHROMEDRIVER:-chromedriver}" || apt_install chromium chromium-driver fonts-dejavu-core ||
     die "no browser. Install Chromium and its driver (sudo apt-get install chromium chromium-driver), or set CHROMEDRIVER."
 }
+
+# The dashboard's tests also run behind a real proxy. An install would start its service, so this only unpacks it.
+need_nginx() {
+  local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/reliable-mq/nginx
+  have nginx && return
+  [[ -d $prefix ]] || unpack_debs "$prefix" nginx || true
+  PATH=$PATH:$prefix/usr/sbin
+  nginx -v 2>/dev/null || die "no nginx. Install it (sudo apt-get install nginx)."
+}

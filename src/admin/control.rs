@@ -1,6 +1,6 @@
 //! Pausing topics and groups, and removing groups.
 
-use super::{Admin, By, Filter, GroupStats};
+use super::{Admin, By, Count, Filter, GroupStats};
 use crate::Error;
 use crate::store::{Audit, Catalog, GroupId};
 
@@ -65,22 +65,28 @@ impl Admin {
     ) -> Result<u64, Error> {
         let mut audit = audit(by, "remove group", topic, Some(group))?;
         let id = find(&self.store.catalog().await?, topic, group)?;
-        let all = if force { Vec::new() } else { self.stats().await? };
-        let is_ours =
-            |stats: &&GroupStats| stats.topic == topic && stats.group.as_deref() == Some(group);
-        if let Some(stats) = all.iter().find(is_ours) {
-            let unfinished =
-                stats.ready + stats.delayed + stats.running + stats.blocked + stats.dead;
-            if stats.instances > 0 || unfinished.value > 0 {
-                return Err(Error::Refused(format!(
-                    "group {group:?} is in use (live instances: {}, unfinished messages: {unfinished}): \
-                    stop and finish them, or force the removal",
-                    stats.instances
-                )));
-            }
+        if !force {
+            self.check_removal(topic, group).await?;
         }
         self.store.mark_removed(id, &mut audit).await?;
         Ok(self.store.close_group(topic, id, Some(&audit)).await?)
+    }
+
+    /// Fails as [`remove_group`](Self::remove_group) would without `force`, and changes nothing.
+    pub async fn check_removal(&self, topic: &str, group: &str) -> Result<(), Error> {
+        let is_ours =
+            |stats: &GroupStats| stats.topic == topic && stats.group.as_deref() == Some(group);
+        let stats = self.stats().await?.into_iter().find(is_ours);
+        let stats = stats.ok_or_else(|| no_group(topic, group))?;
+        let unfinished = stats.ready + stats.delayed + stats.running + stats.blocked + stats.dead;
+        if stats.instances == 0 && unfinished == Count::default() {
+            return Ok(());
+        }
+        Err(Error::Refused(format!(
+            "group {group:?} is in use (live instances: {}, unfinished messages: {unfinished}): \
+            stop and finish them, or force the removal",
+            stats.instances
+        )))
     }
 }
 
@@ -93,5 +99,9 @@ fn audit(by: &By, action: &'static str, topic: &str, group: Option<&str>) -> Res
 
 fn find(catalog: &Catalog, topic: &str, group: &str) -> Result<GroupId, Error> {
     let found = catalog.group(topic, group).map(|group| group.id);
-    found.ok_or_else(|| Error::NotFound(format!("topic {topic:?} has no group {group:?}")))
+    found.ok_or_else(|| no_group(topic, group))
+}
+
+fn no_group(topic: &str, group: &str) -> Error {
+    Error::NotFound(format!("topic {topic:?} has no group {group:?}"))
 }

@@ -36,13 +36,14 @@ impl Admin {
             if groups.is_empty() && (entry.paused || !lanes.is_empty()) {
                 groups.push(None);
             }
+            let shared = count(GroupId::NONE, &lanes);
             for group in groups {
                 let id = group.map_or(GroupId::NONE, |group| group.id);
                 let tally = last_hour.get(&id).copied().unwrap_or_default();
                 let limits = limits.get(&id).copied().unwrap_or_default();
                 let consumers =
                     group.and_then(|group| instances.get(&(topic.to_string(), group.name.clone())));
-                let mut stats = GroupStats {
+                all.push(GroupStats {
                     topic: topic.to_string(),
                     group: group.map(|group| group.name.clone()),
                     instances: consumers.copied().unwrap_or(0),
@@ -54,12 +55,10 @@ impl Admin {
                     global_concurrency: limits.concurrency,
                     done_last_hour: tally.done,
                     failed_last_hour: tally.failed,
-                    ..GroupStats::default()
-                };
-                let ours =
-                    lanes.iter().filter(|stats| [id, GroupId::NONE].contains(&stats.lane.group));
-                ours.for_each(|lane| add(&mut stats, id, lane));
-                all.push(stats);
+                    shared_ready: shared.ready.value,
+                    shared_delayed: shared.delayed.value,
+                    ..count(id, &lanes)
+                });
             }
         }
         Ok(all)
@@ -93,6 +92,14 @@ impl Admin {
     pub async fn instances(&self) -> Result<Vec<InstanceInfo>, Error> {
         Ok(self.store.instances(&self.store.catalog().await?).await?)
     }
+}
+
+/// The counts of one group, from the lanes of its topic.
+fn count(group: GroupId, lanes: &[LaneStats]) -> GroupStats {
+    let mut stats = GroupStats::default();
+    let ours = lanes.iter().filter(|stats| [group, GroupId::NONE].contains(&stats.lane.group));
+    ours.for_each(|lane| add(&mut stats, group, lane));
+    stats
 }
 
 fn add(stats: &mut GroupStats, group: GroupId, lane: &LaneStats) {

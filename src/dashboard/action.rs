@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::admin::{Admin, By, Change, Filter, Outcome, Status};
+use crate::admin::{Admin, By, Change, Filter, Outcome, Preview, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -83,10 +83,24 @@ pub(super) struct Order {
 
 impl Order {
     /// What it would do to messages, or `None` if it acts on a topic or group.
-    pub(super) async fn dry_run(&self, admin: &Admin) -> Result<Option<Outcome>, Error> {
+    pub(super) async fn preview(&self, admin: &Admin) -> Result<Option<Preview>, Error> {
         match self.change(admin, &By::new("dashboard", "dry run")) {
-            Some(change) => change.dry_run().await.map(Some),
+            Some(change) => change.preview().await.map(Some),
             None => self.names().map(|_| None),
+        }
+    }
+
+    /// Why it would be refused unless it is forced.
+    pub(super) async fn objection(&self, admin: &Admin) -> Result<Option<String>, Error> {
+        let Filter { topic: Some(topic), group: Some(group), .. } = &self.filter else {
+            return Ok(None);
+        };
+        if self.action != Action::RemoveGroup {
+            return Ok(None);
+        }
+        match admin.check_removal(topic, group).await {
+            Err(Error::Refused(text)) => Ok(Some(text)),
+            result => result.map(|()| None),
         }
     }
 

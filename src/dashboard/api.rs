@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{Path, Query, State};
 use axum::http::Uri;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use serde::Deserialize;
@@ -14,8 +15,8 @@ use super::query::Selection;
 use super::visit::Visit;
 use super::{App, Dashboard};
 use crate::admin::{
-    AuditEntry, ErrorGroup, Filter, GroupStats, InstanceInfo, MessageInfo, Minute, Outcome, Page,
-    ScheduleInfo,
+    AuditEntry, ErrorGroup, ErrorReport, Filter, GroupStats, InstanceInfo, MessageInfo, Minute,
+    Page, ScheduleInfo,
 };
 
 type Answer<T> = Result<Json<T>, Problem>;
@@ -28,6 +29,7 @@ pub(super) fn routes() -> Router<Arc<Dashboard>> {
         .route("/api/messages/{mq_id}", get(message))
         .route("/api/find", get(find))
         .route("/api/dead", get(dead))
+        .route("/api/errors", get(errors))
         .route("/api/keys", get(keys))
         .route("/api/schedules", get(schedules))
         .route("/api/instances", get(instances))
@@ -54,14 +56,14 @@ async fn stats(State(app): App) -> Answer<Vec<GroupStats>> {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct HistoryQuery {
-    pub(super) topic: Option<String>,
-    pub(super) group: Option<String>,
+struct HistoryQuery {
+    topic: Option<String>,
+    group: Option<String>,
     #[serde(default = "an_hour")]
-    pub(super) minutes: u32,
+    minutes: u32,
 }
 
-fn an_hour() -> u32 {
+pub(super) fn an_hour() -> u32 {
     60
 }
 
@@ -101,6 +103,10 @@ async fn dead(State(app): App) -> Answer<Vec<ErrorGroup>> {
     Ok(Json(app.admin.dead_by_error().await?))
 }
 
+async fn errors(State(app): App, selection: Selection) -> Answer<ErrorReport> {
+    Ok(Json(app.admin.errors(&selection.filter).await?))
+}
+
 pub(super) async fn keys(State(app): App, selection: Selection) -> Answer<Page> {
     if selection.filter != Filter::new() {
         return Err(Problem::invalid(
@@ -120,13 +126,13 @@ async fn instances(State(app): App) -> Answer<Vec<InstanceInfo>> {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct AuditQuery {
-    pub(super) before: Option<u64>,
+struct AuditQuery {
+    before: Option<u64>,
     #[serde(default = "a_page")]
-    pub(super) limit: usize,
+    limit: usize,
 }
 
-fn a_page() -> usize {
+pub(super) fn a_page() -> usize {
     super::query::PAGE
 }
 
@@ -142,6 +148,9 @@ struct ChangeBody {
     reason: String,
     #[serde(default)]
     dry_run: bool,
+    /// A dry run that also gives the errors that the change covers.
+    #[serde(default)]
+    preview: bool,
     #[serde(default)]
     force: bool,
 }
@@ -152,15 +161,20 @@ async fn change(
     Path(ActionPath { action }): Path<ActionPath>,
     uri: Uri,
     Json(body): Json<ChangeBody>,
-) -> Answer<Outcome> {
+) -> Result<Response, Problem> {
     // An ignored `?dry_run=true` would make the change.
     if uri.query().is_some() {
         return Err(Problem::invalid("a change takes no query: put it all in the body"));
     }
     let order = Order { action, filter: body.filter, force: body.force };
-    if body.dry_run {
-        let none = || Problem::invalid("only resend, close and replay have a dry run");
-        return order.dry_run(&app.admin).await?.map(Json).ok_or_else(none);
+    if body.dry_run || body.preview {
+        let none = || Problem::invalid("only a change to messages has a dry run");
+        let preview = order.preview(&app.admin).await?.ok_or_else(none)?;
+        return Ok(match body.preview {
+            true => Json(preview).into_response(),
+            false => Json(preview.outcome).into_response(),
+        });
     }
-    app.jobs.start(&app.admin, order, &v.who, &body.reason, None)?.ended().await.map(Json)
+    let mut job = app.jobs.start(&app.admin, order, &v.who, &body.reason, None)?;
+    Ok(Json(job.ended().await?).into_response())
 }

@@ -13,7 +13,11 @@ const ASSETS: [(&str, &str, &str); 3] = [
     (
         "/assets/app.css",
         "text/css; charset=utf-8",
-        concat!(include_str!("assets/frame.css"), include_str!("assets/parts.css")),
+        concat!(
+            include_str!("assets/frame.css"),
+            include_str!("assets/parts.css"),
+            include_str!("assets/tables.css")
+        ),
     ),
     ("/assets/app.js", "text/javascript; charset=utf-8", include_str!("assets/app.js")),
     ("/assets/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),

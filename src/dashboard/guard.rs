@@ -7,11 +7,11 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use super::access::Verdict;
-use super::headers::{bearer, see_other, set_cookie, text};
+use super::headers::{bearer, is_page, see_other, set_cookie, text};
 use super::notice::Notice;
 use super::problem::Problem;
 use super::visit::Visit;
-use super::{App, query, refusal};
+use super::{App, query, refusal, watchdog};
 
 const HEADERS: [(HeaderName, &str); 6] = [
     (
@@ -47,8 +47,10 @@ async fn answer(State(app): App, request: Request, next: Next) -> Response {
     let visit =
         Visit { base, path, who, read_only: app.read_only, notice, jobs: app.jobs.running() };
 
-    let mut response = if request.method.is_safe() || (!app.read_only && is_ours(&request)) {
-        request.extensions.insert(visit.clone());
+    request.extensions.insert(visit.clone());
+    let mut response = if request.method.is_safe() {
+        watchdog::watch(&app.admin, next.run(Request::from_parts(request, body))).await
+    } else if !app.read_only && is_ours(&request) {
         next.run(Request::from_parts(request, body)).await
     } else if app.read_only {
         Problem::read_only().into_response()
@@ -62,16 +64,13 @@ async fn answer(State(app): App, request: Request, next: Next) -> Response {
     refusal::dress(response, visit).await
 }
 
-fn is_page(response: &Response) -> bool {
-    let kind = text(response.headers(), "content-type");
-    kind.is_some_and(|kind| kind.starts_with("text/html"))
-}
-
-/// The path that the router is mounted under, with no slash at its end.
+/// The path that the router is mounted under, as the browser sees it and with no slash at its end.
 fn base(request: &Parts) -> String {
     let whole = request.extensions.get::<OriginalUri>().map_or(&request.uri, |uri| &uri.0).path();
     let base = whole.strip_suffix(request.uri.path()).unwrap_or(whole);
-    local(base).trim_end_matches('/').to_owned()
+    // What a proxy has taken off the path. A caller who sets it alters only the links in its own answer.
+    let prefix = text(&request.headers, "x-forwarded-prefix").unwrap_or_default();
+    local(&format!("{}{base}", prefix.trim_end_matches('/'))).trim_end_matches('/').to_owned()
 }
 
 /// To a browser, a path that begins with two slashes of either kind names another host.

@@ -22,6 +22,10 @@ pub(super) fn cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterato
     })
 }
 
+pub(super) fn is_page(response: &Response) -> bool {
+    text(response.headers(), "content-type").is_some_and(|kind| kind.starts_with("text/html"))
+}
+
 pub(super) fn see_other(address: &str) -> Response {
     let valid = HeaderValue::from_str(address).is_ok();
     Redirect::to(if valid { address } else { "/" }).into_response()

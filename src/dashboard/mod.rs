@@ -6,6 +6,7 @@ mod action;
 mod api;
 mod assets;
 mod chart;
+mod form;
 mod guard;
 mod headers;
 mod jobs;
@@ -17,6 +18,7 @@ mod query;
 mod refusal;
 mod show;
 mod visit;
+mod watchdog;
 
 use std::sync::Arc;
 

@@ -8,7 +8,7 @@ use crate::Error;
 /// It leaves as plain text, like axum's own rejections, and `refusal::dress` does both.
 #[derive(Clone, Debug)]
 pub(super) struct Problem {
-    status: StatusCode,
+    pub(super) status: StatusCode,
     pub(super) text: String,
 }
 

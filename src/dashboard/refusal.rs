@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
+use super::headers::is_page;
 use super::show::*;
 use super::visit::Visit;
 
@@ -27,7 +28,7 @@ fn is_api(path: &str) -> bool {
 
 /// Gives an error the form that its caller reads, and lets any other answer through.
 pub(super) async fn dress(response: Response, v: Visit) -> Response {
-    if response.status() < StatusCode::BAD_REQUEST {
+    if response.status() < StatusCode::BAD_REQUEST || is_page(&response) {
         return response;
     }
     let (mut parts, body) = response.into_parts();

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use crate::admin::{Count, Entry, ErrorGroup, Filter, GroupStats, Status};
+use crate::admin::{Count, Entry, ErrorGroup, Filter, GroupStats};
 
 pub(super) trait Show {
     fn show(&self) -> String;
@@ -140,19 +140,24 @@ impl Selects for GroupStats {
     }
 }
 
-impl Selects for ErrorGroup {
-    fn filter(&self) -> Filter {
-        let dead = Filter::new().topic(&self.topic).status(Status::Dead);
-        Filter { group: self.group.clone(), ..dead.error(&self.pattern) }
-    }
-}
-
 impl Selects for Entry {
     fn filter(&self) -> Filter {
         Filter {
             group: self.state.group.clone(),
             ..Filter::from(self.id).status(self.state.status)
         }
+    }
+}
+
+pub(super) trait Narrows {
+    /// Those of the messages of `outer` that this row counts.
+    fn within(&self, outer: &Filter) -> Filter;
+}
+
+impl Narrows for ErrorGroup {
+    fn within(&self, outer: &Filter) -> Filter {
+        let group = self.group.clone().or(outer.group.clone());
+        Filter { group, ..outer.clone().topic(&self.topic).error(&self.pattern) }
     }
 }
 

@@ -56,6 +56,10 @@ pub struct GroupStats {
     pub blocked: Count,
     /// Dead letters.
     pub dead: Count,
+    /// Those of the ready that are in no group yet, so that each group of the topic counts them.
+    pub shared_ready: u64,
+    /// Likewise, those of the delayed.
+    pub shared_delayed: u64,
     /// The age of the oldest pending or running message, from when it first fell due.
     ///
     /// Only the first 100 to 2,000 in each state are looked at, so it can be too low.

@@ -23,6 +23,12 @@ async fn a_program_finds_dead_letters_and_resends_them() {
     assert_eq!(ids, site.db.numbers("SELECT id FROM mq_message ORDER BY id").await);
     assert_eq!(site.json(&format!("/api/messages/{}", ids[4])).await["payload"], "4");
 
+    let declined = site.json("/api/errors?error_contains=clin").await;
+    assert_eq!(declined["groups"][0]["count"]["value"], 2);
+    let preview = site.change("resend", json!({ "filter": {}, "preview": true })).send().await;
+    let preview: Value = preview.unwrap().json().await.unwrap();
+    assert_eq!((&preview["changed"], &preview["errors"][1]), (&json!(5), &declined["groups"][0]));
+
     let filter = json!({ "topic": "jobs", "error": site.json("/api/dead").await[0]["pattern"] });
     for (dry_run, dead) in [(true, 5), (false, 2)] {
         let request = site

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::site::{SECRET, Site, client};
@@ -11,7 +12,10 @@ use crate::support::*;
 
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync \
     --disable-background-networking --disable-component-update --disable-dev-shm-usage \
-    --window-size=1360,900";
+    --window-size=1280,900";
+
+/// The width and height of a phone's screen, and of a desktop's.
+pub(crate) const SCREENS: [(u32, u32); 2] = [(390, 844), (1280, 900)];
 
 pub(crate) struct Browser {
     driver: Child,
@@ -48,7 +52,12 @@ impl Browser {
         if Command::new("id").arg("-u").output().unwrap().stdout == b"0\n" {
             flags.push("--no-sandbox");
         }
-        let wanted = json!({ "goog:chromeOptions": { "args": flags }, "goog:loggingPrefs": { "browser": "ALL" } });
+        let wanted = json!({
+            "goog:chromeOptions": { "args": flags },
+            "goog:loggingPrefs": { "browser": "ALL" },
+            // The proxy's certificate is made by the test.
+            "acceptInsecureCerts": true,
+        });
         let session = browser.call("", json!({ "capabilities": { "alwaysMatch": wanted } })).await;
         browser.session = format!("/{}", session.unwrap()["sessionId"].as_str().unwrap());
         browser
@@ -66,6 +75,46 @@ impl Browser {
 
     pub(crate) async fn open(&self, url: &str) {
         self.call("/url", json!({ "url": url })).await.unwrap();
+    }
+
+    pub(crate) async fn back(&self) {
+        self.call("/back", json!({})).await.unwrap();
+    }
+
+    /// A command of the DevTools protocol.
+    pub(crate) async fn devtools(&self, command: &str, parameters: Value) -> Value {
+        self.call("/goog/cdp/execute", json!({ "cmd": command, "params": parameters }))
+            .await
+            .unwrap()
+    }
+
+    pub(crate) async fn resize(&self, (width, height): (u32, u32)) {
+        let screen =
+            json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
+        self.devtools("Emulation.setDeviceMetricsOverride", screen).await;
+    }
+
+    /// Asserts that on neither screen does any of the page lie off to the side. With
+    /// `SCREENSHOTS=DIRECTORY` it also saves a picture of each, for a person to look at.
+    pub(crate) async fn assert_fits(&self, name: &str) {
+        let too_wide = "[...document.querySelectorAll('html, nav, .card, .scroll, .covered')]
+            .filter((it) => it.scrollWidth > it.clientWidth + 1).map((it) => it.tagName + it.className)";
+        for screen in SCREENS {
+            self.resize(screen).await;
+            if let Ok(directory) = std::env::var("SCREENSHOTS") {
+                let height = self.eval("Math.min(document.documentElement.scrollHeight, 1700)");
+                self.resize((screen.0, height.await.as_u64().unwrap() as u32)).await;
+                let picture = self.devtools("Page.captureScreenshot", json!({})).await;
+                let bytes = BASE64_STANDARD.decode(picture["data"].as_str().unwrap()).unwrap();
+                std::fs::write(format!("{directory}/{name}-{}.png", screen.0), bytes).unwrap();
+            }
+            assert_eq!(self.eval(too_wide).await, json!([]), "{name} at {screen:?}");
+        }
+    }
+
+    pub(crate) async fn count(&self, selector: &str) -> u64 {
+        let count = format!("document.querySelectorAll({}).length", json!(selector));
+        self.eval(&count).await.as_u64().unwrap()
     }
 
     pub(crate) async fn eval(&self, expression: &str) -> Value {
@@ -107,6 +156,10 @@ impl Browser {
             "//*[self::a or self::button][normalize-space()='{label}' or @aria-label='{label}']"
         );
         self.act(&xpath, "click", json!({})).await;
+    }
+
+    pub(crate) async fn click_path(&self, xpath: &str) {
+        self.act(xpath, "click", json!({})).await;
     }
 
     pub(crate) async fn tick(&self, name: &str) {

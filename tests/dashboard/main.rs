@@ -2,9 +2,14 @@
 
 mod api;
 mod browser;
+mod counts;
 mod flows;
+mod freshness;
 mod guards;
+mod layout;
+mod nginx;
 mod pages;
+mod previews;
 mod site;
 #[allow(dead_code, unused_imports, reason = "this program needs only some of it")]
 #[path = "../queue/support/mod.rs"]

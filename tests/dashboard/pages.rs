@@ -117,13 +117,14 @@ async fn priority_expiry_limits_and_schedules_are_shown() {
 }
 
 #[tokio::test]
-async fn totals_say_that_they_count_a_message_in_each_group() {
+async fn a_total_has_a_message_once_until_it_is_given_to_its_groups() {
     const NOTE: &str = "counts once in each group";
     let site = Site::new().await;
     site.queue.declare(&JOBS, ["a", "b"]).await.unwrap();
     send_all(&site.queue, [Outgoing::new(&1).delay(HOUR)]).await;
     let both = site.text("").await;
-    assert!(both.contains("<strong>2</strong>") && both.contains(NOTE));
+    assert!(both.contains("<strong>1</strong>") && both.contains(NOTE));
+    assert_eq!(both.matches("phase=delayed\">1</a>").count(), 2);
     let one = site.text("?topic=jobs&group=a").await;
     assert!(one.contains("<strong>1</strong>") && !one.contains(NOTE));
 }
@@ -134,4 +135,29 @@ async fn a_change_to_more_than_is_counted_says_at_least() {
     site.db.plant(100_001, "topic, payload", "'jobs', ''").await;
     let page = site.text("/change/close?status=pending").await;
     assert!(page.contains("Close at least 100,000 messages?"), "{page}");
+}
+
+#[tokio::test]
+async fn a_page_ignores_foreign_parameters_and_a_change_does_not() {
+    let site = Site::new().await;
+    send(&site.queue, 1).await;
+    let pages = "/messages /messages/1 /dead /keys /schedules /instances /audit".split(' ');
+    for path in pages.chain([""]) {
+        assert_eq!(status(site.get(&format!("{path}?utm_source=x"))).await, 200, "{path}");
+    }
+    assert!(site.text("/messages?topic=other&utm_source=x").await.contains("No message matches"));
+    for query in ["topik=jobs", "keep=damaged"] {
+        assert_eq!(status(site.get(&format!("/change/close?{query}"))).await, 400);
+    }
+}
+
+#[tokio::test]
+async fn every_one_of_many_errors_can_be_reached() {
+    let site = Site::new().await;
+    site.queue.declare(&JOBS, ["g"]).await.unwrap();
+    let word = "CONCAT('no ', CHAR(103 + n % 20, 103 + n DIV 20 USING ascii))";
+    site.db.plant_dead(230, "1", word).await;
+    assert!(site.text("/dead").await.contains("Show 30 rarer errors"));
+    assert_eq!(site.text("/dead?rows=1000").await.matches("such as").count(), 230);
+    assert!(site.text("/change/resend").await.contains("210 rarer errors, of 210 messages"));
 }

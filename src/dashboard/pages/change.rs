@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use askama::Template;
 use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
 use axum::{Extension, Form};
 use serde::Deserialize;
 
 use super::{Answer, Visitor, render};
-use crate::admin::{Outcome, Status};
+use crate::admin::{Filter, Preview, Status};
 use crate::dashboard::App;
 use crate::dashboard::action::{Action, Order};
 use crate::dashboard::api::{ActionPath, IdPath};
@@ -22,6 +24,7 @@ use crate::dashboard::visit::Visit;
 
 /// A change that takes longer gets a page of its own, with its progress.
 const PATIENCE: Duration = Duration::from_secs(1);
+const ERRORS_SHOWN: usize = 20;
 
 /// The page that shows what a change is about.
 fn home(v: &Visit, Order { action, filter, .. }: &Order) -> String {
@@ -39,17 +42,36 @@ struct Confirm {
     home: String,
     v: Visit,
     order: Order,
-    would: Option<Outcome>,
+    preview: Option<Preview>,
+    /// Why it will be refused, or just was.
+    warning: Option<String>,
+    reason: String,
 }
 
 impl Confirm {
     fn is_idle(&self) -> bool {
-        self.would.is_some_and(|would| would.changed == 0 && !would.capped)
+        self.preview.as_ref().is_some_and(|it| it.outcome.changed == 0 && !it.outcome.capped)
+    }
+
+    /// On a long page, a focus on the reason would scroll past the errors.
+    fn is_short(&self) -> bool {
+        self.preview.as_ref().is_none_or(|preview| preview.errors.len() <= 3)
+    }
+
+    fn rarer_errors(&self) -> Option<String> {
+        let rest = self.preview.as_ref()?.errors.get(ERRORS_SHOWN..)?;
+        let messages = rest.iter().map(|error| error.count.value).sum::<u64>().of("message");
+        (!rest.is_empty())
+            .then(|| format!("{}, of {messages}", (rest.len() as u64).of("rarer error")))
+    }
+
+    fn for_all_groups(&self) -> String {
+        self.v.change(self.order.action, Filter { group: None, ..self.order.filter.clone() })
     }
 
     fn title(&self) -> String {
         let Order { action, filter, .. } = &self.order;
-        let object = match self.would {
+        let object = match self.preview.as_ref().map(|preview| preview.outcome) {
             Some(would) if would.capped => format!("at least {}", would.changed.of("message")),
             Some(would) => would.changed.of("message"),
             None if *action == Action::RemoveGroup => return action.label().into(),
@@ -69,8 +91,8 @@ pub(super) async fn confirm(
         return Err(Problem::read_only());
     }
     let order = Order { action, filter, force: false };
-    let would = order.dry_run(&app.admin).await?;
-    render(Confirm { home: home(&v, &order), v, order, would })
+    let (preview, warning) = (order.preview(&app.admin).await?, order.objection(&app.admin).await?);
+    render(Confirm { home: home(&v, &order), v, order, preview, warning, reason: String::new() })
 }
 
 #[derive(Deserialize)]
@@ -95,8 +117,18 @@ pub(super) async fn submit(
     let Ok(outcome) = tokio::time::timeout(PATIENCE, job.ended()).await else {
         return Ok(see_other(&v.url(&format!("/jobs/{}", job.id))));
     };
+    let outcome = match outcome {
+        // The form has the cure, which is to force it.
+        Err(problem) if action == Action::RemoveGroup && problem.status == StatusCode::CONFLICT => {
+            let (home, warning) = (home(&v, &job.order), format!("Not removed: {}", problem.text));
+            let (order, warning, reason) = (job.order, Some(warning), form.reason);
+            let page = render(Confirm { home, v, order, preview: None, warning, reason })?;
+            return Ok((problem.status, page).into_response());
+        }
+        outcome => outcome?,
+    };
     let mut response = see_other(&home(&v, &job.order));
-    set_cookie(&mut response, &v.base, &Notice::new(action, outcome?).cookie());
+    set_cookie(&mut response, &v.base, &Notice::new(action, outcome).cookie());
     Ok(response)
 }
 
@@ -107,12 +139,6 @@ struct JobPage {
     v: Visit,
     job: Job,
     progress: Progress,
-}
-
-impl JobPage {
-    fn summary(&self, outcome: &Outcome) -> String {
-        Notice::new(self.job.order.action, *outcome).text()
-    }
 }
 
 pub(super) async fn job(

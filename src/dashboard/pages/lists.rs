@@ -1,39 +1,18 @@
-//! Dead letters, held keys, schedules, instances and the audit log.
+//! Held keys, schedules, instances and the audit log.
 
 use askama::Template;
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
+use serde::Deserialize;
 
 use super::{Answer, Visitor, render};
-use crate::admin::{
-    AuditEntry, Count, Entry, ErrorGroup, Filter, InstanceInfo, ScheduleInfo, Status,
-};
+use crate::admin::{AuditEntry, Entry, Filter, InstanceInfo, Phase, ScheduleInfo};
 use crate::dashboard::App;
 use crate::dashboard::action::Action;
-use crate::dashboard::api::{self, AuditQuery};
-use crate::dashboard::query::Selection;
+use crate::dashboard::api::{self, a_page};
+use crate::dashboard::query::Browsing;
 use crate::dashboard::show::*;
 use crate::dashboard::visit::Visit;
-
-#[derive(Template)]
-#[template(path = "dead.html")]
-struct Dead {
-    v: Visit,
-    errors: Vec<ErrorGroup>,
-    hidden: u64,
-    total: Count,
-    all: Filter,
-}
-
-pub(super) async fn dead(State(app): App, Extension(v): Visitor) -> Answer {
-    /// Errors with a word of their own in each can make as many lots as there are dead letters.
-    const MOST_LOTS: usize = 200;
-    let mut errors = app.admin.dead_by_error().await?;
-    let total = errors.iter().map(|error| error.count).sum();
-    let hidden = errors.len().saturating_sub(MOST_LOTS) as u64;
-    errors.truncate(MOST_LOTS);
-    render(Dead { v, errors, hidden, total, all: Filter::new().status(Status::Dead) })
-}
 
 #[derive(Template)]
 #[template(path = "keys.html")]
@@ -46,16 +25,16 @@ struct Keys {
 impl Keys {
     /// The messages that wait for this one.
     fn waiting(&self, entry: &Entry) -> String {
-        let pending = Filter::new().topic(&entry.topic).status(Status::Pending);
+        let blocked = Filter::new().topic(&entry.topic).phase(Phase::Blocked);
         self.v.list(Filter {
             group: entry.state.group.clone(),
             ordering_key: entry.ordering_key.clone(),
-            ..pending
+            ..blocked
         })
     }
 }
 
-pub(super) async fn keys(app: App, Extension(v): Visitor, selection: Selection) -> Answer {
+pub(super) async fn keys(app: App, Extension(v): Visitor, Browsing(selection): Browsing) -> Answer {
     let Json(page) = api::keys(app, selection).await?;
     render(Keys { next: v.next_page(&Filter::new(), page.next), v, entries: page.entries })
 }
@@ -88,6 +67,13 @@ struct Audit {
     v: Visit,
     entries: Vec<AuditEntry>,
     next: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct AuditQuery {
+    before: Option<u64>,
+    #[serde(default = "a_page")]
+    limit: usize,
 }
 
 pub(super) async fn audit(

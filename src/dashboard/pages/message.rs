@@ -28,7 +28,7 @@ impl MessagePage {
     fn buttons(&self, state: &GroupState) -> Vec<(String, &'static str)> {
         let filter = Filter { group: state.group.clone(), ..self.message.id.into() };
         let offered = Action::offered(state.status, state.retry_count > 0).iter();
-        let offered = offered.filter(|_| !self.v.read_only);
+        let offered = offered.filter(|_| !self.v.read_only && !state.group_removed);
         offered.map(|action| (self.v.change(action, &filter), action.label())).collect()
     }
 

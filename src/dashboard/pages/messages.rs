@@ -7,22 +7,21 @@ use serde::Deserialize;
 
 use super::{Answer, Visitor, render};
 use crate::Error;
-use crate::admin::{Entry, Filter, MessageInfo, Status};
+use crate::admin::{Entry, Filter, MessageInfo, Phase, Status};
 use crate::dashboard::App;
 use crate::dashboard::action::Action;
+use crate::dashboard::form::{FIELDS, FilterForm};
 use crate::dashboard::headers::see_other;
-use crate::dashboard::query::{self, Pairs, Selection};
+use crate::dashboard::query::{self, Browsing, Selection};
 use crate::dashboard::show::*;
 use crate::dashboard::visit::Visit;
-
-/// The fields of a filter that the page has a control for. Any other is shown as a chip.
-const CONTROLS: [&str; 6] = ["status", "topic", "group", "ordering_key", "since", "until"];
 
 #[derive(Template)]
 #[template(path = "messages.html")]
 struct List {
     v: Visit,
     filter: Filter,
+    form: FilterForm,
     entries: Vec<Entry>,
     next: Option<String>,
     is_first: bool,
@@ -34,7 +33,7 @@ impl List {
         let tab = |status: Option<Status>| {
             let label = status.map_or("all", Status::as_str).capitalised();
             (
-                self.v.list(Filter { status, ..self.filter.clone() }),
+                self.v.list(Filter { status, phase: None, ..self.filter.clone() }),
                 label,
                 status == self.filter.status,
             )
@@ -42,37 +41,38 @@ impl List {
         [None].into_iter().chain(Status::ALL.map(Some)).map(tab).collect()
     }
 
-    fn chips(&self) -> Pairs {
-        let mut fields = query::fields(&self.filter);
-        fields.retain(|(name, _)| !CONTROLS.contains(&name.as_str()));
-        fields
-    }
-
-    fn without(&self, field: &str) -> String {
-        let mut fields = query::fields(&self.filter);
-        fields.retain(|(name, _)| name != field);
-        query::address(self.v.url("/messages"), &fields)
+    /// Likewise, for the phases of the pending.
+    fn phases(&self) -> Vec<(String, String, bool)> {
+        let tab = |phase: Option<Phase>| {
+            let label = phase.map_or("any", Phase::as_str).capitalised();
+            let link = self.v.list(Filter { phase, ..self.filter.clone() });
+            (link, label, phase == self.filter.phase)
+        };
+        [None].into_iter().chain(Phase::ALL.map(Some)).map(tab).collect()
     }
 
     fn actions(&self) -> &'static [Action] {
-        let names_group = self.filter.topic.is_some() && self.filter.group.is_some();
-        match self.filter.status {
-            _ if self.v.read_only || self.entries.is_empty() => &[],
-            Some(status) if status != Status::Done || names_group => Action::offered(status, true),
-            _ => &[],
-        }
+        let may_retry = self.filter.phase != Some(Phase::Blocked);
+        let status = self.filter.status.filter(|_| !self.v.read_only && !self.entries.is_empty());
+        status.map_or(&[], |status| Action::offered(status, may_retry))
     }
 
-    fn is_filtered(&self) -> bool {
-        self.filter != Filter::new()
+    fn lacks_group_to_replay(&self) -> bool {
+        let named = self.filter.topic.is_some() && self.filter.group.is_some();
+        self.actions().contains(&Action::Replay) && !named
     }
 }
 
-pub(super) async fn list(State(app): App, Extension(v): Visitor, selection: Selection) -> Answer {
-    let Selection { filter, after, limit } = selection;
+pub(super) async fn list(
+    State(app): App,
+    Extension(v): Visitor,
+    Browsing(Selection { mut filter, after, limit }): Browsing,
+) -> Answer {
+    filter.status = filter.implied_status();
     let page = app.admin.list(&filter, after, limit).await?;
     let next = v.next_page(&filter, page.next);
-    render(List { v, filter, entries: page.entries, next, is_first: after.is_none() })
+    let form = FilterForm::new(v.url("/messages"), &filter, FIELDS);
+    render(List { v, filter, form, entries: page.entries, next, is_first: after.is_none() })
 }
 
 #[derive(Deserialize)]

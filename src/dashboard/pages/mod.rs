@@ -1,6 +1,7 @@
 //! The pages. Each is a few admin calls and a template, which has the [`Visit`] as `v`.
 
 mod change;
+mod dead;
 mod lists;
 mod message;
 mod messages;
@@ -27,7 +28,7 @@ pub(super) fn routes() -> Router<Arc<Dashboard>> {
         .route("/search", get(messages::search))
         .route("/messages/{mq_id}", get(message::page))
         .route("/messages/{mq_id}/payload", get(message::download))
-        .route("/dead", get(lists::dead))
+        .route("/dead", get(dead::page))
         .route("/keys", get(lists::keys))
         .route("/schedules", get(lists::schedules))
         .route("/instances", get(lists::instances))

@@ -5,12 +5,13 @@ use std::borrow::Borrow;
 use askama::Template;
 use axum::Extension;
 use axum::extract::{Query, State};
+use serde::Deserialize;
 
 use super::{Answer, Visitor, render};
-use crate::admin::{Count, Filter, GroupStats, Status};
+use crate::admin::{Count, Filter, GroupStats, Phase, Status};
 use crate::dashboard::App;
 use crate::dashboard::action::Action;
-use crate::dashboard::api::HistoryQuery;
+use crate::dashboard::api::an_hour;
 use crate::dashboard::chart::{self, Chart};
 use crate::dashboard::show::*;
 use crate::dashboard::visit::Visit;
@@ -21,6 +22,7 @@ struct Measure {
     hint: &'static str,
     /// The list that it links to.
     status: Status,
+    phase: Option<Phase>,
     count: fn(&GroupStats) -> Count,
 }
 
@@ -29,30 +31,35 @@ const MEASURES: &[Measure] = &[
         label: "Ready",
         hint: "due, waiting for a handler",
         status: Status::Pending,
+        phase: Some(Phase::Ready),
         count: |s| s.ready,
     },
     Measure {
         label: "Running",
         hint: "claimed by an instance",
         status: Status::Running,
+        phase: None,
         count: |s| s.running,
     },
     Measure {
         label: "Delayed",
         hint: "not due, or to be retried",
         status: Status::Pending,
+        phase: Some(Phase::Delayed),
         count: |s| s.delayed,
     },
     Measure {
         label: "Blocked",
         hint: "behind an ordering key",
         status: Status::Pending,
+        phase: Some(Phase::Blocked),
         count: |s| s.blocked,
     },
     Measure {
         label: "Dead",
         hint: "to be resent or closed",
         status: Status::Dead,
+        phase: None,
         count: |s| s.dead,
     },
 ];
@@ -62,12 +69,20 @@ impl Measure {
         (self.count)(stats)
     }
 
+    /// As long as its list, which has a message once while it is in no group yet.
     fn total(&self, rows: &[GroupStats]) -> Count {
-        rows.iter().map(self.count).sum()
+        let repeated = |pair: &[GroupStats]| match self.phase {
+            _ if pair[0].topic != pair[1].topic => 0,
+            Some(Phase::Ready) => pair[1].shared_ready,
+            Some(Phase::Delayed) => pair[1].shared_delayed,
+            _ => 0,
+        };
+        let sum: Count = rows.iter().map(self.count).sum();
+        Count { value: sum.value.saturating_sub(rows.windows(2).map(repeated).sum()), ..sum }
     }
 
     fn narrow(&self, filter: impl Borrow<Filter>) -> Filter {
-        filter.borrow().clone().status(self.status)
+        Filter { phase: self.phase, ..filter.borrow().clone().status(self.status) }
     }
 }
 
@@ -92,21 +107,16 @@ impl Overview {
         })
     }
 
-    /// The totals then count a message once for each group. The rows are in the order of their topics.
+    /// The totals can then be less than the sums of the columns. The rows are in the order of their topics.
     fn shares_a_topic(&self) -> bool {
         self.rows.windows(2).any(|pair| pair[0].topic == pair[1].topic)
     }
 
-    /// The tone and the word for how a group stands.
-    fn state(&self, row: &GroupStats) -> (&'static str, String) {
-        let (tone, word) = match row {
-            GroupStats { topic_paused: true, .. } => ("warn", "topic paused"),
-            GroupStats { paused: true, .. } => ("warn", "paused"),
-            GroupStats { group: None, .. } => ("dead", "not consumed"),
-            GroupStats { instances: 0, .. } => ("dead", "no instance"),
-            _ => return ("done", row.instances.of("instance")),
-        };
-        (tone, word.into())
+    /// The tone and the words of each badge for how a group stands.
+    fn states(&self, row: &GroupStats) -> Vec<(&'static str, String)> {
+        let tone = if row.instances == 0 { "dead" } else { "warn" };
+        let live = (row.instances > 0).then(|| ("done", row.instances.of("instance")));
+        row.hindrances().map(|words| (tone, words.into())).chain(live).collect()
     }
 
     /// The pause or resume that fits a row. A paused topic must be resumed before its groups.
@@ -136,12 +146,20 @@ impl Overview {
     }
 }
 
+#[derive(Deserialize)]
+pub(super) struct OverviewQuery {
+    topic: Option<String>,
+    group: Option<String>,
+    #[serde(default = "an_hour")]
+    minutes: u32,
+}
+
 pub(super) async fn page(
     State(app): App,
     Extension(v): Visitor,
-    Query(query): Query<HistoryQuery>,
+    Query(query): Query<OverviewQuery>,
 ) -> Answer {
-    let HistoryQuery { topic, group, minutes } = query;
+    let OverviewQuery { topic, group, minutes } = query;
     let history = app.admin.history(topic.as_deref(), group.as_deref(), minutes).await?;
     let mut rows = app.admin.stats().await?;
     rows.retain(|row| {
