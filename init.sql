@@ -198,6 +198,17 @@ CREATE TABLE IF NOT EXISTS mq_origin (
     name VARCHAR(100)     NOT NULL
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
+-- The RabbitMQ bridge. The one feed that consumes each queue of the broker, while the others stand by.
+CREATE TABLE IF NOT EXISTS mq_feed (
+    bridge      VARBINARY(128)    NOT NULL,
+    queue       VARBINARY(255)    NOT NULL,
+    topic       VARBINARY(128)    NOT NULL,
+    token       BIGINT UNSIGNED   NOT NULL COMMENT 'fences its writes, and is 0 once it has stopped',
+    renewals    BIGINT UNSIGNED   NOT NULL COMMENT 'rises for as long as it is alive',
+    heartbeat_s SMALLINT UNSIGNED NOT NULL COMMENT 'of its connection to the broker',
+    PRIMARY KEY (bridge, queue, topic)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
+
 -- The RabbitMQ bridge. What became of each message that was forwarded with receipts.
 CREATE TABLE IF NOT EXISTS mq_journey (
     message_id   BIGINT UNSIGNED  NOT NULL,

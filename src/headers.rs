@@ -4,6 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::value::RawValue;
 
+/// Marks a message that holds the place of one that could not be stored, and gives the reason. It
+/// reaches no handler: it is dead when its turn comes, which holds up its ordering key.
+pub(crate) const STAND_IN: &str = "mq-stand-in";
+
 /// A message's headers, by name.
 pub type Headers = BTreeMap<String, String>;
 

@@ -16,8 +16,12 @@ pub(super) fn message(
     if row.apart.is_some() && row.content.payload.is_empty() {
         return Err("its payload is missing from mq_payload: restore that table".into());
     }
+    let headers = headers(&row)?;
+    if let Some(reason) = headers.get(crate::headers::STAND_IN) {
+        return Err(Failure::permanent(reason.as_str()));
+    }
     Ok(Message {
-        headers: headers(&row)?,
+        headers,
         id: row.id.id,
         topic: subscription.feed.topic.to_string(),
         group: subscription.name.clone(),

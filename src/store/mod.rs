@@ -55,6 +55,8 @@ use sqlx::MySqlPool;
 pub(crate) use admin::{Action, Audit, Catalog, Found, LaneStats, Obstacle, Order, Walk};
 pub use amend::{Amended, Which};
 #[cfg(feature = "rabbitmq")]
+pub(crate) use bridge::{ActiveFeed, FeedRow, FeedWrites, Received};
+#[cfg(feature = "rabbitmq")]
 pub(crate) use bridge::{
     ForwardPlan, Forwarded, IncomingReceipt, JourneyId, OwedReceipt, ReceiptRequest, State,
     TopicGroup,

@@ -68,7 +68,7 @@ async fn a_dead_letter_with_a_binary_id_is_collected_and_resent_as_the_same_mess
     let (small, large, rabbit) = (Db::new().await, Db::new().await, Rabbit::new());
     let queue = small.queue_with(|config| config.max_payload_bytes = 5).await;
     let rejecting = rabbit.bridge(&queue).await;
-    rejecting.feed(rabbit.name("q"), &JOBS).await.unwrap();
+    rejecting.feed(rabbit.name("q"), &JOBS).assume_dead_letter_exchange().await.unwrap();
     connected(&rejecting).await;
     let queue = large.queue().await;
     let bridge = rabbit.bridge(&queue).await;

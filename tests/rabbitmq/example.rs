@@ -210,7 +210,7 @@ async fn two_services_grant_points_once_whatever_fails() {
         if frozen.is_cancelled() {
             return Some(Fault::Swallow);
         }
-        (storing && sql.contains("mq_probe; COMMIT")).then(|| (frozen.cancel(), Fault::LoseReply).1)
+        (storing && sql == "COMMIT").then(|| (frozen.cancel(), Fault::LoseReply).1)
     });
     let last = order(&orders, "1000").await;
     in_time(committed.cancelled()).await;

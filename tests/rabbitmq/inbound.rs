@@ -80,10 +80,12 @@ async fn equal_keys_and_ids_of_two_databases_stay_apart() {
 }
 
 #[tokio::test]
-async fn what_cannot_be_stored_is_rejected_once() {
+async fn what_cannot_be_stored_is_kept_and_on_request_rejected_once() {
     let (db, rabbit) = (Db::new().await, Rabbit::new());
     let queue = db.queue_with(|config| config.max_payload_bytes = 5).await;
-    let bridge = fed(&rabbit, &queue).await;
+    let bridge = rabbit.bridge(&queue).await;
+    bridge.feed(rabbit.name("q"), &JOBS).assume_dead_letter_exchange().await.unwrap();
+    connected(&bridge).await;
     let large = BasicProperties::default().with_headers(table([("large", &"v".repeat(40_000))]));
     let plain = BasicProperties::default;
     rabbit.publish_jobs([(1, plain()), (1_000_000, plain()), (2, plain()), (3, large)]).await;
@@ -94,7 +96,7 @@ async fn what_cannot_be_stored_is_rejected_once() {
     bridge.shutdown().await;
     rabbit.publish_jobs([(4, plain())]).await;
     assert_eq!(sorted_jobs(&rabbit.take("q", 1).await), [4]);
-    assert_eq!(db.count("TRUE").await, 2);
+    assert_eq!((db.count("topic = 'jobs'").await, db.count("status = 3").await), (2, 2));
 }
 
 #[tokio::test]
@@ -108,6 +110,7 @@ async fn deliveries_are_held_while_the_database_is_down() {
     let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
     let bridge = Bridge::to(&queue, &rabbit.url).await.unwrap();
     bridge.feed(rabbit.name("q"), &JOBS).await.unwrap();
+    connected(&bridge).await;
     let publish = async |job: u64| {
         let text = job.to_string();
         rabbit.publish("", &rabbit.name("q"), vec![(text.clone().into(), with_id(&text))]).await;
@@ -176,4 +179,30 @@ async fn a_feed_on_a_stopped_bridge_leaves_no_subscription() {
     let feed = bridge.feed(rabbit.name("q"), &JOBS).receipts_from("points");
     assert!(matches!(feed.await, Err(Error::ShutDown)));
     assert!(!queue.unsubscribe(&Topic::<Raw>::new("rabbitmq.receipts"), "rabbitmq").await);
+}
+
+#[tokio::test]
+async fn decimal_headers_keep_their_sign_and_digits() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    let queue = db.queue().await;
+    fed(&rabbit, &queue).await;
+    let numbers = ["-1.25", "19.99", "100", "-2147483648", "0.001"];
+    let headers: Value = numbers.iter().map(|text| (*text, format!("decimal:{text}"))).collect();
+    let message = json!({ "key": "jobs", "body": "7", "properties": { "headers": headers } });
+    rabbit.pika(json!({ "publish": rabbit.name("x"), "messages": [message] })).await;
+    db.wait_count("TRUE", 1).await;
+    let id = db.number("SELECT id FROM mq_message").await;
+    let headers = queue.admin().message(id).await.unwrap().unwrap().headers;
+    assert_eq!(numbers.map(|text| &headers[text]), numbers);
+}
+
+#[tokio::test]
+async fn a_url_that_ends_in_a_slash_means_the_default_virtual_host() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    let url = rabbit.url.strip_suffix("%2f").unwrap();
+    let bridge = Bridge::to(&db.queue().await, url).topology(rabbit.topology()).await.unwrap();
+    bridge.feed(rabbit.name("q"), &JOBS).await.unwrap();
+    connected(&bridge).await;
+    rabbit.publish_jobs([(1, with_id("1"))]).await;
+    db.wait_count("TRUE", 1).await;
 }

@@ -1,12 +1,15 @@
 //! The RabbitMQ bridge, against a real broker and a real database. `scripts/test` starts both.
 
 mod binary;
+mod custody;
 mod dead_letters;
 mod example;
+mod identity;
 mod inbound;
 mod later_schema;
 #[cfg(feature = "cli")]
 mod operator;
+mod order;
 mod outages;
 mod outbound;
 mod receipts;

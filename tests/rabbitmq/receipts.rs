@@ -182,10 +182,9 @@ async fn a_delivery_that_cannot_be_stored_is_reported_dead() {
     for resends in 0..2 {
         let journey = reach(&forwarder, id, Dead).await;
         assert!(journey.reason.unwrap().contains("cannot store it: the payload has 7 bytes"));
-        assert_eq!(
-            (journey.resends, sorted_jobs(&rabbit.take("dlq", 1).await)),
-            (resends, vec![1_000_000])
-        );
+        assert_eq!(journey.resends, resends);
+        to.wait_count("topic = 'rabbitmq.dead_letters' AND status = 3", u64::from(resends) + 1)
+            .await;
         if resends == 0 {
             forwarder.resend(id, &by()).await.unwrap();
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lapin::uri::AMQPUri;
+use lapin::uri::{AMQPScheme, AMQPUri};
 use lapin::{Connection, ConnectionProperties};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -35,6 +35,11 @@ impl Broker {
                 "the broker's URL must be like amqp://user:password@host:5672/%2f".into(),
             )
         })?;
+        check_scheme(&uri, cfg!(feature = "rabbitmq-tls"))?;
+        // Other clients take a bare slash for the default virtual host, and lapin for one with no name.
+        if uri.vhost.is_empty() {
+            uri.vhost = "/".into();
+        }
         uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
         Ok(Self { uri, topology, declaring: Mutex::default() })
     }
@@ -66,6 +71,15 @@ impl Broker {
     }
 }
 
+fn check_scheme(uri: &AMQPUri, has_tls: bool) -> Result<(), Error> {
+    if uri.scheme == AMQPScheme::AMQPS && !has_tls {
+        return Err(Error::invalid(
+            "an amqps:// URL needs the feature `rabbitmq-tls` of reliable-mq",
+        ));
+    }
+    Ok(())
+}
+
 /// Gives a call a deadline. Its error begins with `failure`.
 pub(crate) async fn ask<T>(
     failure: &str,
@@ -77,6 +91,21 @@ pub(crate) async fn ask<T>(
     }
 }
 
-pub(crate) async fn close(connection: &Connection) {
-    let _ = timeout(Duration::from_secs(2), connection.close(200, "shut down".into())).await;
+/// Returns whether the broker confirmed that the connection is closed.
+pub(crate) async fn close(connection: &Connection) -> bool {
+    let closed = timeout(Duration::from_secs(2), connection.close(200, "shut down".into())).await;
+    matches!(closed, Ok(Ok(())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tls_without_its_feature_is_refused_with_the_cure() {
+        let [plain, secure] =
+            ["amqp://localhost", "amqps://localhost"].map(|url| url.parse().unwrap());
+        assert!(check_scheme(&plain, false).is_ok() && check_scheme(&secure, true).is_ok());
+        assert!(check_scheme(&secure, false).unwrap_err().to_string().contains("`rabbitmq-tls`"));
+    }
 }

@@ -97,7 +97,8 @@ impl BrokerQueue {
         Self { dead_letter: Some([exchange.into(), queue.into(), routing_key.into()]), ..self }
     }
 
-    /// Delivers to one feed at a time, with the others standing by, which keeps the queue's order.
+    /// Has the broker deliver to one consumer at a time. The feeds of one database keep the order
+    /// without it, so it is for a queue that has other consumers too.
     pub fn single_active_consumer(self) -> Self {
         Self { single_consumer: true, ..self }
     }
@@ -152,10 +153,6 @@ impl Topology {
         }
         self.queues.push(queue);
         self
-    }
-
-    pub(crate) fn dead_letters_from(&self, name: &str) -> bool {
-        self.queues.iter().any(|queue| queue.name == name && queue.dead_letter.is_some())
     }
 
     /// If so, it is of a kind that routes by the key alone.

@@ -5,17 +5,19 @@ use std::borrow::Cow;
 use lapin::message::Delivery;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
-use crate::limits::KEY_BYTES;
+use crate::headers::STAND_IN;
 use crate::rabbitmq::connection::repair;
-use crate::rabbitmq::outbound::wire::{
-    CONTENT_ENCODING, CONTENT_TYPE, ORDERING_KEY, ORIGIN, SENT_AT,
-};
+use crate::rabbitmq::outbound::wire::{CONTENT_ENCODING, CONTENT_TYPE, ORIGIN};
 use crate::{Headers, Outgoing, Raw};
 
 pub(crate) const EXCHANGE: &str = "amqp-exchange";
 pub(crate) const ROUTING_KEY: &str = "amqp-routing-key";
+pub(super) const MESSAGE_ID: &str = "amqp-message-id";
+pub(super) const TYPE: &str = "amqp-type";
+pub(super) const TIMESTAMP: &str = "amqp-timestamp";
+/// Where a message was published, if the broker or a resend has since put it on another route.
+pub(crate) const FIRST_ROUTE: &str = "mq-first-route";
 
 pub(crate) fn field<'a>(table: &'a FieldTable, name: &str) -> Option<&'a AMQPValue> {
     table.inner().get(name)
@@ -50,9 +52,11 @@ fn to_json(value: &AMQPValue) -> Value {
         V::Timestamp(seconds) => json!(seconds),
         V::Float(number) => json!(number),
         V::Double(number) => json!(number),
-        V::DecimalValue(decimal) => {
-            json!(f64::from(decimal.value) / 10f64.powi(decimal.scale.into()))
-        }
+        // AMQP defines the digits as signed, and lapin reads them as unsigned.
+        V::DecimalValue(decimal) => match (decimal.value.cast_signed(), decimal.scale) {
+            (digits, 0) => json!(digits),
+            (digits, scale) => json!(f64::from(digits) / 10f64.powi(scale.into())),
+        },
         V::FieldArray(values) => values.as_slice().iter().map(to_json).collect(),
         V::FieldTable(table) => {
             table.inner().iter().map(|(name, value)| (name.as_str(), to_json(value))).collect()
@@ -61,7 +65,7 @@ fn to_json(value: &AMQPValue) -> Value {
     }
 }
 
-fn given(property: &Option<ShortString>) -> Option<&str> {
+pub(super) fn given(property: &Option<ShortString>) -> Option<&str> {
     property.as_ref().map(ShortString::as_str).filter(|text| !text.is_empty())
 }
 
@@ -69,32 +73,37 @@ fn given(property: &Option<ShortString>) -> Option<&str> {
 pub(crate) fn origin(delivery: &Delivery, exchange: &str, routing_key: &str) -> String {
     let named = header(delivery, ORIGIN).map(Cow::into_owned);
     let named = named.or_else(|| given(delivery.properties.app_id()).map(str::to_owned));
-    named.unwrap_or_else(|| format!("{exchange}/{routing_key}"))
+    named.unwrap_or_else(|| route(exchange, routing_key))
 }
 
-/// Different parts never give the same key.
-fn dedup_key<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
-    let parts: Vec<_> =
-        parts.into_iter().map(|part| part.replace('%', "%25").replace('|', "%7C")).collect();
-    let key = parts.join("|");
-    if key.len() <= KEY_BYTES {
-        return key;
-    }
-    repair::hex(&Sha256::digest(key))
+pub(crate) fn route(exchange: &str, routing_key: &str) -> String {
+    format!("{exchange}/{routing_key}")
+}
+
+/// The value of [`FIRST_ROUTE`]. The broker lists a message's deaths with the earliest last.
+pub(crate) fn first_route(delivery: &Delivery) -> Option<String> {
+    header(delivery, FIRST_ROUTE).map(Cow::into_owned).or_else(|| {
+        let deaths = field(delivery.properties.headers().as_ref()?, "x-death")?.as_array()?;
+        let earliest = deaths.as_slice().last()?.as_field_table()?;
+        let key = field(earliest, "routing-keys")?.as_array()?.as_slice().first()?;
+        Some(route(&text(field(earliest, "exchange")?), &text(key)))
+    })
 }
 
 /// The properties that a handler may want, under the names of their headers.
 pub(crate) fn envelope(delivery: &Delivery) -> Headers {
     let properties = &delivery.properties;
+    let timestamp = properties.timestamp().map(|seconds| seconds.to_string());
     let entries = [
         (EXCHANGE, Some(delivery.exchange.as_str())),
         (ROUTING_KEY, Some(delivery.routing_key.as_str())),
         (CONTENT_TYPE, given(properties.content_type())),
         (CONTENT_ENCODING, given(properties.content_encoding())),
-        ("amqp-message-id", given(properties.message_id())),
+        (MESSAGE_ID, given(properties.message_id())),
         ("amqp-correlation-id", given(properties.correlation_id())),
         ("amqp-reply-to", given(properties.reply_to())),
-        ("amqp-type", given(properties.kind())),
+        (TYPE, given(properties.kind())),
+        (TIMESTAMP, timestamp.as_deref()),
     ];
     entries
         .into_iter()
@@ -112,7 +121,7 @@ pub(crate) fn is_history(name: &str) -> bool {
 /// The sender's headers as text.
 pub(crate) fn headers(delivery: &Delivery) -> impl Iterator<Item = (String, String)> {
     let all = delivery.properties.headers().iter().flat_map(FieldTable::inner);
-    let own = all.filter(|(name, _)| !is_history(name.as_str()));
+    let own = all.filter(|(name, _)| !is_history(name.as_str()) && name.as_str() != STAND_IN);
     own.map(|(name, value)| (name.to_string(), text(value).into_owned()))
 }
 
@@ -124,38 +133,10 @@ pub(crate) fn outgoing(
     headers.into_iter().fold(Outgoing::new(&Raw::from(body)), add)
 }
 
-pub(crate) fn message(delivery: &Delivery) -> Outgoing<Raw> {
+/// The headers of the message that a feed makes of a delivery.
+pub(super) fn stored_headers(delivery: &Delivery) -> Headers {
     let origin = origin(delivery, delivery.exchange.as_str(), delivery.routing_key.as_str());
-    let mut message = outgoing(&delivery.data, headers(delivery).chain(envelope(delivery)));
-    if let Some(id) = given(delivery.properties.message_id()) {
-        let sent_at = header(delivery, SENT_AT);
-        message =
-            message.dedup_key(dedup_key([&*origin, id].into_iter().chain(sent_at.as_deref())));
-    }
-    if let Some(key) = header(delivery, ORDERING_KEY) {
-        message = message.ordering_key(key);
-    }
-    message.header(ORIGIN, origin)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::HashMap;
-
-    use super::*;
-
-    #[test]
-    fn different_senders_and_ids_never_share_a_key() {
-        let (mut rng, mut seen) = (fastrand::Rng::with_seed(7), HashMap::new());
-        let long = "x".repeat(250);
-        for _ in 0..20_000 {
-            let pieces = ["|", "%", "7C", "25", "a", &long];
-            let count = rng.usize(2..=3);
-            let part = |_| (0..rng.usize(0..3)).map(|_| pieces[rng.usize(..6)]).collect::<String>();
-            let parts: Vec<String> = (0..count).map(part).collect();
-            let key = dedup_key(parts.iter().map(String::as_str));
-            assert!((1..=KEY_BYTES).contains(&key.len()));
-            assert_eq!(*seen.entry(key).or_insert(parts.clone()), parts);
-        }
-    }
+    let first_route = first_route(delivery).map(|route| (FIRST_ROUTE.to_owned(), route));
+    let ours = envelope(delivery).into_iter().chain(first_route);
+    headers(delivery).chain(ours).chain([(ORIGIN.to_owned(), origin)]).collect()
 }

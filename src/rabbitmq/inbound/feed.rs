@@ -5,16 +5,18 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lapin::message::Delivery;
+use sqlx::MySqlConnection;
 
-use super::delivery;
+use super::batch::Batch;
 use super::listen::{Listener, PREFETCH, Sink};
+use super::turn::Turn;
 use crate::limits::check_count;
 use crate::rabbitmq::outbound::wire::check_short;
 use crate::rabbitmq::receipts::receipt::Request;
 use crate::rabbitmq::receipts::report;
 use crate::rabbitmq::shared::Shared;
-use crate::store::TopicGroup;
-use crate::{Error, Raw, Sent, Topic, Tx};
+use crate::store::{FeedWrites, TopicGroup};
+use crate::{Error, Raw, Sent, Topic};
 
 /// The options for feeding a broker queue into a topic. `.await` it.
 ///
@@ -34,8 +36,14 @@ pub struct FeedBuilder {
 
 impl FeedBuilder {
     pub(crate) fn new(shared: Arc<Shared>, queue: String, topic: &str) -> Self {
-        let rejects = shared.broker.topology.dead_letters_from(&queue);
-        Self { shared, queue, topic: topic.to_owned(), prefetch: PREFETCH, rejects, reporter: None }
+        Self {
+            shared,
+            queue,
+            topic: topic.to_owned(),
+            prefetch: PREFETCH,
+            rejects: false,
+            reporter: None,
+        }
     }
 
     /// How many deliveries may be in memory, unacknowledged. The default is 1,000.
@@ -43,10 +51,9 @@ impl FeedBuilder {
         Self { prefetch, ..self }
     }
 
-    /// Says that the queue has a dead-letter exchange which the bridge's topology does not show.
+    /// Rejects a delivery that cannot be stored, so that the queue's dead-letter exchange gets it.
     ///
-    /// A delivery that cannot be stored is then rejected to it. Without one the broker would drop
-    /// that delivery, so the bridge keeps it as a dead letter of its own.
+    /// The bridge first keeps it as a dead letter of its own, as it does without this option.
     pub fn assume_dead_letter_exchange(self) -> Self {
         Self { rejects: true, ..self }
     }
@@ -71,7 +78,8 @@ impl FeedBuilder {
             // Its connection puts back the bindings of an exchange that was deleted.
             shared.publisher();
         }
-        let sink = Feed { shared: shared.clone(), topic, reporter };
+        let turn = Turn::new(shared.clone(), &queue, topic.name());
+        let sink = Feed { shared: shared.clone(), topic, reporter, turn };
         Listener { shared, queue, prefetch, rejects, sink }.start().await.map(drop)
     }
 }
@@ -89,52 +97,49 @@ struct Feed {
     shared: Arc<Shared>,
     topic: Topic<Raw>,
     reporter: Option<TopicGroup>,
-}
-
-impl Feed {
-    /// A refused input leaves the transaction usable, so the others can then go one by one.
-    async fn send(
-        &self,
-        tx: &mut Tx,
-        deliveries: &[Delivery],
-    ) -> Result<Vec<Result<Sent, String>>, Error> {
-        let Self { shared, topic, .. } = self;
-        match shared.queue.send_all(tx, topic, deliveries.iter().map(delivery::message)).await {
-            Err(Error::InvalidInput(_)) => {}
-            all => return Ok(all?.into_iter().map(Ok).collect()),
-        }
-        let mut results = Vec::new();
-        for delivery in deliveries {
-            match shared.queue.send_all(tx, topic, [delivery::message(delivery)]).await {
-                Err(Error::InvalidInput(reason)) => {
-                    results.push(Err(reason.reason().to_owned()));
-                }
-                one => results.extend(one?.into_iter().map(Ok)),
-            }
-        }
-        Ok(results)
-    }
+    turn: Turn,
 }
 
 #[async_trait]
 impl Sink for Feed {
     async fn store(&self, deliveries: &[Delivery]) -> Result<Vec<Option<String>>, Error> {
-        let mut tx = self.shared.queue.begin().await?;
-        let results = self.send(&mut tx, deliveries).await?;
-        if let Some(topic_group) = &self.reporter {
-            let topic = self.shared.receipts().topic;
+        let batch = Batch::new(&self.shared, &self.topic, deliveries);
+        let results = self.turn.commit(&Writes { feed: self, deliveries, batch }).await?;
+        Ok(results.into_iter().map(Result::err).collect())
+    }
+
+    fn turn(&self) -> Option<&Turn> {
+        Some(&self.turn)
+    }
+}
+
+/// The messages of a batch, and the receipts that they owe.
+struct Writes<'a> {
+    feed: &'a Feed,
+    deliveries: &'a [Delivery],
+    batch: Batch<'a>,
+}
+
+#[async_trait]
+impl FeedWrites for Writes<'_> {
+    type Output = Vec<Result<Sent, String>>;
+
+    async fn write(&self, conn: &mut MySqlConnection) -> Result<Self::Output, Error> {
+        let Feed { shared, reporter, .. } = self.feed;
+        let results = self.batch.send(conn).await?;
+        if let Some(topic_group) = reporter {
+            let topic = shared.receipts().topic;
             let (mut requests, mut refusals) = (Vec::new(), Vec::new());
-            for (delivery, result) in deliveries.iter().zip(&results) {
+            for (delivery, result) in self.deliveries.iter().zip(&results) {
                 let Some(request) = Request::of(delivery) else { continue };
                 match result {
                     Ok(sent) => requests.push(request.for_message(sent)),
                     Err(reason) => refusals.push((topic.clone(), report::refusal(request, reason))),
                 }
             }
-            self.shared.store.owe_receipts(&mut tx, topic_group, &topic, requests).await?;
-            self.shared.store.post(&mut tx, &refusals).await?;
+            shared.store.owe_receipts(conn, topic_group, &topic, requests).await?;
+            shared.store.post(conn, &refusals).await?;
         }
-        tx.commit().await?;
-        Ok(results.into_iter().map(Result::err).collect())
+        Ok(results)
     }
 }

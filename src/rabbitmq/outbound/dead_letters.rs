@@ -135,6 +135,9 @@ fn for_resend(delivery: &Delivery, origin: &str) -> BasicProperties {
     }
     // A resend takes another route, and must still count as a duplicate of the first publish.
     wire::set(&mut headers, ORIGIN, origin);
+    let here = || delivery::route(delivery.exchange.as_str(), delivery.routing_key.as_str());
+    let first_route = delivery::first_route(delivery).unwrap_or_else(here);
+    wire::set(&mut headers, delivery::FIRST_ROUTE, &first_route);
     macro_rules! copy {
         ($($get:ident $with:ident,)*) => {$(
             if let Some(value) = old.$get() {

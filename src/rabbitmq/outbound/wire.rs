@@ -1,8 +1,8 @@
 //! What a message looks like on the wire.
 
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use humantime_serde::re::humantime::format_rfc3339_micros;
+use humantime_serde::re::humantime::{format_rfc3339_micros, parse_rfc3339};
 use lapin::BasicProperties;
 use lapin::protocol::basic::gen_properties;
 use lapin::types::{AMQPValue, FieldTable, MAX_SHORT_STRING_LENGTH, ShortString};
@@ -12,6 +12,8 @@ use crate::{Error, Failure, Message, Raw};
 
 pub(crate) const ORIGIN: &str = "mq-origin";
 pub(crate) const SENT_AT: &str = "mq-sent-at";
+/// The message's id and the time of its send, which together are never used again.
+pub(crate) const SEND_ID: &str = "mq-send-id";
 pub(crate) const ORDERING_KEY: &str = "mq-ordering-key";
 pub(crate) const CONTENT_TYPE: &str = "content-type";
 pub(crate) const CONTENT_ENCODING: &str = "content-encoding";
@@ -55,6 +57,10 @@ pub(crate) fn persistent() -> BasicProperties {
     BasicProperties::default().with_delivery_mode(PERSISTENT)
 }
 
+pub(crate) fn time_of_send(send_id: &str) -> Option<SystemTime> {
+    parse_rfc3339(send_id.split_once('@')?.1).ok()
+}
+
 /// `headers` are the bridge's own for this publish.
 pub(crate) fn properties(
     message: &Message<Raw>,
@@ -80,6 +86,8 @@ pub(crate) fn properties(
         }
     }
     set(&mut headers, ORIGIN, origin);
+    let created_at = format_rfc3339_micros(message.created_at).to_string();
+    set(&mut headers, SEND_ID, &format!("{}@{created_at}", message.id));
     if let Some(key) = &message.ordering_key {
         set(&mut headers, ORDERING_KEY, key);
     }
@@ -87,7 +95,7 @@ pub(crate) fn properties(
         Some(key) => short("deduplication key", key)?,
         None => {
             // An id alone is no identity: a failover can reuse it, and a key can be the same digits.
-            set(&mut headers, SENT_AT, &format_rfc3339_micros(message.created_at).to_string());
+            set(&mut headers, SENT_AT, &created_at);
             short("id", &message.id.to_string())?
         }
     };

@@ -15,7 +15,7 @@ use crate::time::Micros;
 use crate::{Failure, Sent};
 
 const RECEIPT_TO: &str = "mq-receipt-to";
-const RECEIPT_ID: &str = "mq-receipt-id";
+pub(crate) const RECEIPT_ID: &str = "mq-receipt-id";
 const RESEND: &str = "mq-resend";
 const PROBE: &str = "mq-probe";
 /// As seconds this lies in the year 5138, so a number this large is milliseconds.

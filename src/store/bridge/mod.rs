@@ -1,16 +1,20 @@
 //! The statements behind the RabbitMQ bridge.
 
 mod envelope;
+mod feed;
 mod forwarded;
 mod outcomes;
 mod owed;
 mod receipts;
+mod received;
 mod resend;
 mod status;
 
 pub(crate) use forwarded::{ForwardPlan, Forwarded, State};
 pub(crate) use owed::{OwedReceipt, ReceiptRequest};
 pub(crate) use receipts::{IncomingReceipt, JourneyId};
+pub(crate) use feed::{ActiveFeed, FeedRow, FeedWrites};
+pub(crate) use received::Received;
 
 use sqlx::MySqlConnection;
 

@@ -1,5 +1,6 @@
 """A client that shares no code with the bridge. It reads one request and prints its answer."""
 
+import decimal
 import json
 import os
 import sys
@@ -8,7 +9,9 @@ import pika
 
 
 def binary(value):
-    """Turns each text that begins with 0x into bytes, names included."""
+    """Turns each text that begins with 0x into bytes, names included, and `decimal:1.5` into that."""
+    if isinstance(value, str) and value.startswith("decimal:"):
+        return decimal.Decimal(value.removeprefix("decimal:"))
     if isinstance(value, dict):
         return {binary(name): binary(item) for name, item in value.items()}
     if isinstance(value, list):

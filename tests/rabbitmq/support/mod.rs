@@ -4,6 +4,7 @@
 #[path = "../../queue/support/mod.rs"]
 mod database;
 pub(crate) mod peer;
+pub(crate) mod feeder;
 pub(crate) mod private;
 pub(crate) mod service;
 
