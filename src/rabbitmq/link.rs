@@ -123,12 +123,6 @@ impl Link {
         self.state().problem.as_deref() == Some(STARTING)
     }
 
-    /// Records a problem, and waits before the next try.
-    pub(super) async fn back_off(&self, problem: String) {
-        self.down(problem);
-        tokio::time::sleep(self.backoff()).await;
-    }
-
     /// The longer, the longer the problem has lasted.
     pub(super) fn backoff(&self) -> Duration {
         let wait = (self.state().since.elapsed() / 4).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);

@@ -124,6 +124,8 @@ async fn deliveries_are_held_while_the_database_is_down() {
     }
     failures.reach(5).await;
     wait_problem(&bridge, "cannot store deliveries").await;
+    let loops = queue.health().await.loops;
+    assert!(loops.iter().any(|it| it.name == "bridge consumer" && it.failing), "{loops:?}");
     proxy.up();
     db.wait_count("TRUE", 5).await;
     connected(&bridge).await;

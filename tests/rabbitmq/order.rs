@@ -126,8 +126,12 @@ async fn a_feed_joins_a_consumer_of_another_program_and_says_so() {
     let queue = db.queue().await;
     feed(&queue, &rabbit).await;
     db.wait_count("TRUE", BACKLOG - 1).await;
-    let warnings = queue.health().await.warnings;
-    assert!(warnings.iter().any(|text| text.contains("other consumers")), "{warnings:?}");
+    let warned =
+        async || queue.health().await.warnings.iter().any(|text| text.contains("other consumers"));
+    wait_for(true, warned).await;
+    channel.close(200, "done".into()).await.unwrap();
+    wait_for(false, warned).await;
+    db.wait_count("TRUE", BACKLOG).await;
 }
 
 #[tokio::test]

@@ -1,15 +1,17 @@
 //! Consuming a broker queue: a delivery is acknowledged only once the database has it.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::StreamExt;
 use futures_util::future::OptionFuture;
+use futures_util::{StreamExt, TryFutureExt};
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicRejectOptions};
 use lapin::types::ShortString;
 use lapin::{Channel, Connection};
+use tokio::time::sleep;
 
 use super::turn::Turn;
 use crate::Error;
@@ -20,6 +22,7 @@ use crate::rabbitmq::link::Link;
 use crate::rabbitmq::outbound::wire::check_short;
 use crate::rabbitmq::outbound::{dead_letters, resend};
 use crate::rabbitmq::shared::Shared;
+use crate::runner::{Runner, Task};
 
 pub(crate) const PREFETCH: u16 = 1000;
 const BATCH_BYTES: usize = 8 << 20;
@@ -53,60 +56,86 @@ impl<S: Sink> Listener<S> {
         check_short("queue name", &self.queue, 1)?;
         resend::start(&self.shared).await?;
         let link = self.shared.link(format!("consumer of {}", self.queue));
-        self.shared.tasks.clone().spawn(self.run(link.clone()));
+        let (shared, runner) = (self.shared.clone(), self.shared.runner("bridge consumer"));
+        let mut task = Consume { listener: self, link: link.clone(), runner: runner.clone() };
+        let stop = shared.stop.clone();
+        // By rounds, so that a shutdown lets the last batch finish and closes the connection.
+        shared.tasks.spawn(async move {
+            while !stop.is_cancelled() {
+                runner.round(&mut task).await;
+            }
+        });
         Ok(link)
     }
+}
 
-    async fn run(self, link: Arc<Link>) {
-        while !self.shared.stop.is_cancelled() {
-            if let Err(problem) = self.connect_and_consume(&link).await {
-                self.shared.stop.run_until_cancelled(link.back_off(problem)).await;
-            }
+/// A listener's loop. A round lasts as long as one connection.
+struct Consume<S> {
+    listener: Listener<S>,
+    link: Arc<Link>,
+    runner: Arc<Runner>,
+}
+
+impl<S: Sink> Task for Consume<S> {
+    /// The broker's trouble is the link's to report, and is no fault of the loop.
+    type Error = Infallible;
+
+    async fn run_once(&mut self) -> Result<(), Infallible> {
+        if let Err(problem) = self.connect_and_consume().await {
+            self.link.down(problem);
         }
+        Ok(())
     }
 
-    /// Lasts as long as one connection. Returns `Ok` when the bridge stops.
-    async fn connect_and_consume(&self, link: &Link) -> Result<(), String> {
-        let Shared { broker, stop, origin, .. } = &*self.shared;
-        let name = format!("{origin} {}", link.name);
+    async fn wait(&mut self) {
+        self.listener.shared.stop.run_until_cancelled(sleep(self.link.backoff())).await;
+    }
+}
+
+impl<S: Sink> Consume<S> {
+    /// Returns `Ok` when the bridge stops.
+    async fn connect_and_consume(&self) -> Result<(), String> {
+        let Shared { broker, stop, origin, .. } = &*self.listener.shared;
+        let name = format!("{origin} {}", self.link.name);
         let Some(connection) = stop.run_until_cancelled(broker.connect(&name)).await.transpose()?
         else {
             return Ok(());
         };
-        let channel = match stop.run_until_cancelled(self.prepare(&connection, link)).await {
+        let channel = match stop.run_until_cancelled(self.prepare(&connection)).await {
             Some(Ok(channel)) => channel,
             ended => {
                 broker::close(&connection).await;
                 return ended.transpose().map(drop);
             }
         };
-        let turn = self.sink.turn();
+        let turn = self.listener.sink.turn();
         let grace = async {
             stop.cancelled().await;
-            tokio::time::sleep(GRACE).await;
+            sleep(GRACE).await;
         };
         let ended = tokio::select! {
-            ended = self.consume(&channel, link) => ended,
-            Some(problem) = OptionFuture::from(turn.map(|turn| turn.keep(&connection))) => Err(problem),
+            ended = self.consume(&channel) => ended,
+            Some(problem) = OptionFuture::from(turn.map(|turn| turn.keep(&connection, &channel))) => Err(problem),
             () = grace => Ok(()),
         };
-        if broker::close(&connection).await
-            && let Some(turn) = turn
-        {
-            turn.release().await;
+        let closed = broker::close(&connection).await;
+        if let Some(turn) = turn {
+            turn.end(closed).await;
         }
         ended
     }
 
     /// Returns a channel once this listener may subscribe on it.
-    async fn prepare(&self, connection: &Connection, link: &Link) -> Result<Channel, String> {
+    async fn prepare(&self, connection: &Connection) -> Result<Channel, String> {
         let open = async {
             let channel = connection.create_channel().await?;
-            channel.basic_qos(self.prefetch, Default::default()).await.map(|()| channel)
+            channel.basic_qos(self.listener.prefetch, Default::default()).await.map(|()| channel)
         };
         let channel = ask("cannot open a channel", open).await?;
-        match self.sink.turn() {
-            Some(turn) => turn.take(connection, &channel, link, || self.check_database()).await?,
+        match self.listener.sink.turn() {
+            Some(turn) => {
+                turn.take(connection, &channel, &self.link, || self.check_database()).await?
+            }
             None => self.check_database().await?,
         }
         Ok(channel)
@@ -114,46 +143,53 @@ impl<S: Sink> Listener<S> {
 
     /// Each subscription that ends with a delivery unstored counts towards the queue's delivery limit.
     async fn check_database(&self) -> Result<(), String> {
-        let topic = self.shared.dead_letters().topic;
-        self.shared.store.try_storing(&topic).await.map_err(|error| cannot_store(&error.into()))
+        let topic = self.listener.shared.dead_letters().topic;
+        self.listener
+            .shared
+            .store
+            .try_storing(&topic)
+            .await
+            .map_err(|error| cannot_store(&error.into()))
     }
 
     /// Returns `Ok` when the bridge stops.
-    async fn consume(&self, channel: &Channel, link: &Link) -> Result<(), String> {
+    async fn consume(&self, channel: &Channel) -> Result<(), String> {
         let (queue, (tag, options, arguments)) =
-            (ShortString::truncated(&self.queue), Default::default());
+            (ShortString::truncated(&self.listener.queue), Default::default());
         let subscribe = channel.basic_consume(queue, tag, options, arguments);
         let consumer = ask("cannot subscribe", subscribe).await?;
-        link.up();
+        self.link.up();
+        self.runner.succeeded();
         // Half, so that one batch arrives while another is stored.
-        let mut batches = consumer.ready_chunks(usize::from(self.prefetch).div_ceil(2));
-        while let Some(batch) = self.shared.stop.run_until_cancelled(batches.next()).await {
+        let mut batches = consumer.ready_chunks(usize::from(self.listener.prefetch).div_ceil(2));
+        while let Some(batch) = self.listener.shared.stop.run_until_cancelled(batches.next()).await
+        {
             let batch = batch.ok_or("the broker ended the subscription")?;
             let batch: lapin::Result<Vec<Delivery>> = batch.into_iter().collect();
             let batch = batch.map_err(|error| format!("the subscription was lost: {error}"))?;
             for part in split(&batch, |delivery| delivery.data.len(), BATCH_BYTES, |count| count) {
-                self.settle(channel, link, &batch[part]).await?;
+                self.settle(channel, &batch[part]).await?;
             }
         }
         Ok(())
     }
 
-    async fn settle(
-        &self,
-        channel: &Channel,
-        link: &Link,
-        batch: &[Delivery],
-    ) -> Result<(), String> {
-        let refusals = hold(link, || self.sink.store(batch)).await;
+    async fn settle(&self, channel: &Channel, batch: &[Delivery]) -> Result<(), String> {
+        let refusals = self.hold(|| self.listener.sink.store(batch)).await;
         let mut last_stored = None;
         for (delivery, refusal) in batch.iter().zip(refusals) {
             if let Some(reason) = refusal {
-                hold(link, || {
-                    dead_letters::keep_refused(&self.shared, &self.queue, delivery, &reason)
+                self.hold(|| {
+                    dead_letters::keep_refused(
+                        &self.listener.shared,
+                        &self.listener.queue,
+                        delivery,
+                        &reason,
+                    )
                 })
                 .await;
-                tracing::warn!(queue = ?self.queue, ?reason, "a delivery cannot be stored, and is kept as a dead letter");
-                if self.rejects {
+                tracing::warn!(queue = ?self.listener.queue, ?reason, "a delivery cannot be stored, and is kept as a dead letter");
+                if self.listener.rejects {
                     let reject = channel
                         .basic_reject(delivery.delivery_tag, BasicRejectOptions { requeue: false });
                     ask("cannot reject a delivery", reject).await?;
@@ -165,21 +201,20 @@ impl<S: Sink> Listener<S> {
         let Some(tag) = last_stored else { return Ok(()) };
         ask("cannot acknowledge", channel.basic_ack(tag, BasicAckOptions { multiple: true })).await
     }
-}
 
-/// Tries until the database takes it. A requeue would count towards the broker's delivery limit. It goes
-/// on even after the broker's consumer timeout, because subscribing again would start another.
-async fn hold<T, Fut>(link: &Link, store: impl Fn() -> Fut) -> T
-where
-    Fut: Future<Output = Result<T, Error>>,
-{
-    loop {
-        match store().await {
-            Ok(value) => {
-                link.up();
+    /// Tries until the database takes it, through errors and panics, because a requeue would count
+    /// towards the broker's delivery limit. For that reason it also goes on after the broker's
+    /// consumer timeout: a new subscription would only run into the next.
+    async fn hold<T, Fut>(&self, store: impl Fn() -> Fut) -> T
+    where
+        Fut: Future<Output = Result<T, Error>>,
+    {
+        loop {
+            let attempt = store().inspect_err(|error| self.link.show(cannot_store(error)));
+            if let Some(value) = self.runner.attempt(attempt).await {
+                self.link.up();
                 return value;
             }
-            Err(error) => link.back_off(cannot_store(&error)).await,
         }
     }
 }

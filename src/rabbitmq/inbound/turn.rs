@@ -4,6 +4,7 @@
 //! feed that has lost its turn still holds the oldest deliveries until the broker drops it. So the
 //! next feed also waits until the queue has no consumer.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -82,13 +83,12 @@ impl Turn {
     ) -> Result<(), String> {
         let heartbeat = connection.configuration().heartbeat();
         while channel.status().connected() {
-            if let Some((last, others)) = self.vacancy(channel, link).await? {
+            if let Some(last) = self.vacancy(channel, link).await? {
                 ready().await?;
                 let (token, began) = (uuid::Uuid::new_v4().as_u64_pair().1, Instant::now());
                 self.state.lock().token = token;
                 let take = self.row.take(&self.shared.store, last, token, heartbeat);
                 if take.await.map_err(failed)? {
-                    self.report(others);
                     if began.elapsed() > TIME_TO_SUBSCRIBE {
                         return Err("the database took too long to give this feed its turn".into());
                     }
@@ -100,12 +100,8 @@ impl Turn {
         Err("the connection to the broker was lost".into())
     }
 
-    /// If the turn may be taken: the row, and how many consumers of other programs the queue has.
-    async fn vacancy(
-        &self,
-        channel: &Channel,
-        link: &Link,
-    ) -> Result<Option<(ActiveFeed, u32)>, String> {
+    /// The row, if the turn may be taken.
+    async fn vacancy(&self, channel: &Channel, link: &Link) -> Result<Option<ActiveFeed>, String> {
         let asked = Instant::now();
         let last = self.row.read(&self.shared.store).await.map_err(failed)?;
         let (silence, ours) = {
@@ -118,12 +114,8 @@ impl Turn {
             link.up();
             return Ok(None);
         }
-        let (queue, passive) =
-            (ShortString::truncated(&self.queue), QueueDeclareOptions::default().passive());
-        let look = channel.queue_declare(queue, passive, Default::default());
-        let consumers = ask("cannot subscribe", look).await?.consumer_count();
-        if consumers == 0 || silence >= longest_stay(last) {
-            return Ok(Some((last, consumers)));
+        if self.consumers(channel).await? == 0 || silence >= longest_stay(last) {
+            return Ok(Some(last));
         }
         if silence >= SILENCE {
             link.down("the last feed has gone silent, and the broker has yet to drop it".into());
@@ -131,14 +123,37 @@ impl Turn {
         Ok(None)
     }
 
-    fn report(&self, other_consumers: u32) {
-        let (monitor, subject) =
-            (&self.shared.queue.instance().monitor, format!("feed of {}", self.queue));
-        if other_consumers > 0 { monitor.warn(&subject, SHARED) } else { monitor.clear(&subject) }
+    async fn consumers(&self, channel: &Channel) -> Result<u32, String> {
+        let (queue, passive) =
+            (ShortString::truncated(&self.queue), QueueDeclareOptions::default().passive());
+        let look = channel.queue_declare(queue, passive, Default::default());
+        Ok(ask("cannot subscribe", look).await?.consumer_count())
     }
 
-    /// Renews the turn for as long as it can. Returns why the feed must then hang up.
-    pub(super) async fn keep(&self, connection: &Connection) -> String {
+    /// Keeps the turn for as long as it can. Returns why the feed must then hang up.
+    pub(super) async fn keep(&self, connection: &Connection, channel: &Channel) -> String {
+        tokio::select! {
+            problem = self.renew(connection) => problem,
+            never = self.warn_of_other_consumers(channel) => match never {},
+        }
+    }
+
+    async fn warn_of_other_consumers(&self, channel: &Channel) -> Infallible {
+        loop {
+            sleep(RENEWAL_INTERVAL).await;
+            let monitor = &self.shared.queue.instance().monitor;
+            match self.consumers(channel).await {
+                Ok(2..) => monitor.warn(&self.subject(), SHARED),
+                _ => monitor.clear(&self.subject()),
+            }
+        }
+    }
+
+    fn subject(&self) -> String {
+        format!("bridge {:?}, feed of {}", self.shared.name, self.queue)
+    }
+
+    async fn renew(&self, connection: &Connection) -> String {
         let (token, patience) = (self.token(), patience(connection.configuration().heartbeat()));
         let (mut renewed, mut cause) = (Instant::now(), String::new());
         loop {
@@ -160,11 +175,14 @@ impl Turn {
         self.row.commit(self.token(), writes).await
     }
 
-    /// Only after the broker has confirmed that the connection is closed. It spares the next feed
-    /// its wait, so nothing is lost if it fails.
-    pub(super) async fn release(&self) {
-        let release = self.row.release(&self.shared.store, self.token());
-        let _ = timeout_at(Instant::now() + RENEWAL_INTERVAL, release).await;
+    /// Ends the turn. If the broker has confirmed that the connection is `closed`, the next feed is
+    /// told, which only spares it a wait.
+    pub(super) async fn end(&self, closed: bool) {
+        self.shared.queue.instance().monitor.clear(&self.subject());
+        if closed {
+            let release = self.row.release(&self.shared.store, self.token());
+            let _ = timeout_at(Instant::now() + RENEWAL_INTERVAL, release).await;
+        }
     }
 
     fn token(&self) -> u64 {

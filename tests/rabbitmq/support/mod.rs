@@ -3,8 +3,8 @@
 #[allow(dead_code, unused_imports)]
 #[path = "../../queue/support/mod.rs"]
 mod database;
-pub(crate) mod peer;
 pub(crate) mod feeder;
+pub(crate) mod peer;
 pub(crate) mod private;
 pub(crate) mod service;
 
