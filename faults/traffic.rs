@@ -21,8 +21,10 @@ pub(crate) enum Kind {
     Ordered,
     Groups,
     Once,
-    /// Forwarded to the broker, and fed back into another topic.
+    /// With an ordering key, forwarded to the broker, and fed back into another topic by every consumer.
     Bridged,
+    /// Bridged too, with a deduplication key that the sender soon purges and uses again.
+    Reused,
     /// Sent by a schedule.
     Tick,
 }
@@ -40,11 +42,12 @@ pub(crate) enum Group {
     ThirdOnce,
     Once,
     Arrived,
+    Reused,
     Tick,
 }
 
 impl Kind {
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::Plain,
         Self::Delayed,
         Self::Keyed,
@@ -52,18 +55,31 @@ impl Kind {
         Self::Groups,
         Self::Once,
         Self::Bridged,
+        Self::Reused,
         Self::Tick,
     ];
 
     pub(crate) fn sent_to(self) -> Topic<Uid> {
         Topic::new(
-            ["plain", "delayed", "keyed", "ordered", "groups", "once", "bridged", "tick"]
+            ["plain", "delayed", "keyed", "ordered", "groups", "once", "bridged", "reused", "tick"]
                 [self as usize],
         )
     }
 
     pub(crate) fn handled_from(self) -> Topic<Uid> {
-        if self == Self::Bridged { Topic::new("arrived") } else { self.sent_to() }
+        match self {
+            Self::Bridged => Topic::new("arrived"),
+            Self::Reused => Topic::new("reused.arrived"),
+            _ => self.sent_to(),
+        }
+    }
+
+    pub(crate) fn is_ordered(self) -> bool {
+        matches!(self, Self::Ordered | Self::Bridged)
+    }
+
+    pub(crate) fn is_deduplicated(self) -> bool {
+        matches!(self, Self::Keyed | Self::Reused)
     }
 
     pub(crate) fn groups(self) -> &'static [Group] {
@@ -75,13 +91,18 @@ impl Kind {
             Self::Groups => &[Group::First, Group::Second, Group::ThirdOnce],
             Self::Once => &[Group::Once],
             Self::Bridged => &[Group::Arrived],
+            Self::Reused => &[Group::Reused],
             Self::Tick => &[Group::Tick],
         }
     }
 
     /// Short, so that the purge runs too. A deduplication key must outlast any fault.
     pub(crate) fn retention(self) -> Duration {
-        Duration::from_secs(if matches!(self, Self::Keyed | Self::Bridged) { 150 } else { 10 })
+        Duration::from_secs(if matches!(self, Self::Keyed | Self::Bridged | Self::Reused) {
+            150
+        } else {
+            10
+        })
     }
 }
 
@@ -96,6 +117,9 @@ impl Group {
 
     /// Its handler writes a row of `effect` through `message.begin()`.
     pub(crate) fn is_exactly_once(self) -> bool {
-        matches!(self, Self::OrderedOnce | Self::ThirdOnce | Self::Once | Self::Arrived)
+        matches!(
+            self,
+            Self::OrderedOnce | Self::ThirdOnce | Self::Once | Self::Arrived | Self::Reused
+        )
     }
 }

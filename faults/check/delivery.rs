@@ -22,7 +22,7 @@ pub(super) fn transactions(facts: &Facts<'_>, verdict: &mut Verdict) {
             );
         }
         // A race for a deduplication key is the one documented exception.
-        if let Some(error @ (1205 | 1213 | 1020)) = error.filter(|_| tx.kind != Kind::Keyed) {
+        if let Some(error @ (1205 | 1213 | 1020)) = error.filter(|_| !tx.kind.is_deduplicated()) {
             verdict.fail(
                 Violation::LockError,
                 format!("transaction {number} of {:?} got {error}", tx.kind),
@@ -98,6 +98,12 @@ pub(super) fn keys(facts: &Facts<'_>, verdict: &mut Verdict) {
         verdict.fail(Violation::BrokenKey, format!("key {key:?} has {messages} messages"));
     }
     verdict.count("deduplicated", turned_away);
+
+    // Each of these must arrive like any other message, though the receiver still has its key.
+    let reused = facts.transactions.values().filter(|tx| tx.kind == Kind::Reused);
+    let mut seen = HashSet::new();
+    let again = reused.flat_map(|tx| tx.stored()).filter(|letter| !seen.insert(letter.key));
+    verdict.count("reused_keys", again.count());
 }
 
 fn effect_counts(facts: &Facts<'_>) -> HashMap<(Group, Uid), usize> {

@@ -18,8 +18,13 @@ struct Sent {
     committed: Time,
 }
 
+fn ordered_groups() -> impl Iterator<Item = (Kind, Group)> {
+    let kinds = Kind::ALL.into_iter().filter(|kind| kind.is_ordered());
+    kinds.flat_map(|kind| kind.groups().iter().map(move |group| (kind, *group)))
+}
+
 pub(super) fn handlers(facts: &Facts<'_>, verdict: &mut Verdict) {
-    for &group in Kind::Ordered.groups() {
+    for (kind, group) in ordered_groups() {
         // A frozen process cannot stop its handlers, nor those that it was about to start.
         let awake = |run: &&Run| {
             let time = (run.began - SECOND, run.finished.unwrap_or(run.began));
@@ -28,7 +33,7 @@ pub(super) fn handlers(facts: &Facts<'_>, verdict: &mut Verdict) {
         // A commit through `message.begin()` ends the message before its handler returns.
         let end =
             |run: &Run| run.finished.filter(|_| !group.is_exactly_once()).unwrap_or(run.began);
-        check(facts, group, verdict, |uid| {
+        check(facts, kind, group, verdict, |uid| {
             let runs = facts.runs_of(group, uid);
             Some((
                 runs.first()?.began,
@@ -40,18 +45,21 @@ pub(super) fn handlers(facts: &Facts<'_>, verdict: &mut Verdict) {
 
 /// Effects are in order whatever the fault.
 pub(super) fn effects(facts: &Facts<'_>, verdict: &mut Verdict) {
-    let written = facts.effects.get(&Group::OrderedOnce).map_or(&[][..], Vec::as_slice);
-    let places: HashMap<Uid, i64> = written.iter().copied().zip(0..).collect();
-    check(facts, Group::OrderedOnce, verdict, |uid| places.get(&uid).map(|&place| (place, place)));
+    for (kind, group) in ordered_groups().filter(|(_, group)| group.is_exactly_once()) {
+        let written = facts.effects.get(&group).map_or(&[][..], Vec::as_slice);
+        let places: HashMap<Uid, i64> = written.iter().copied().zip(0..).collect();
+        check(facts, kind, group, verdict, |uid| places.get(&uid).map(|&place| (place, place)));
+    }
 }
 
 fn check(
     facts: &Facts<'_>,
+    kind: Kind,
     group: Group,
     verdict: &mut Verdict,
     span: impl Fn(Uid) -> Option<Span>,
 ) {
-    for (key, messages) in by_key(facts) {
+    for (key, messages) in by_key(facts, kind) {
         let spans = messages.iter().filter_map(|sent| Some((sent, span(sent.uid)?)));
         let spans: Vec<(&Sent, Span)> = spans.collect();
 
@@ -79,9 +87,9 @@ fn check(
     }
 }
 
-fn by_key(facts: &Facts<'_>) -> BTreeMap<Option<u64>, Vec<Sent>> {
+fn by_key(facts: &Facts<'_>, kind: Kind) -> BTreeMap<Option<u64>, Vec<Sent>> {
     let mut keys: BTreeMap<_, Vec<Sent>> = BTreeMap::new();
-    for (&number, tx) in facts.transactions.iter().filter(|(_, tx)| tx.kind == Kind::Ordered) {
+    for (&number, tx) in facts.transactions.iter().filter(|(_, tx)| tx.kind == kind) {
         let committed = match tx.ended {
             Some((time, Outcome::Committed, _)) => time,
             _ => Time::MAX,

@@ -180,6 +180,21 @@ fn a_key_runs_in_order_and_one_at_a_time() {
 }
 
 #[test]
+fn the_bridge_keeps_the_order_of_a_key_and_delivers_a_reused_one() {
+    let sent = Story::new().send(1, 1, Kind::Bridged).send(2, 2, Kind::Bridged);
+    let ran = |a, b| sent.clone().run(a, 1, Group::Arrived, 1).run(b, 2, Group::Arrived, 2);
+    ran(10, 12).effects(Group::Arrived, &[1, 2]).shows(&[]);
+    ran(10, 12).effects(Group::Arrived, &[2, 1]).shows(&[OutOfOrder]);
+    ran(12, 10).effects(Group::Arrived, &[1, 2]).shows(&[OutOfOrder]);
+
+    let first = Story::new().send(1, 1, Kind::Reused).run(2, 1, Group::Reused, 1);
+    let again = first.effects(Group::Reused, &[1]).send(9, 2, Kind::Reused);
+    again.clone().run(10, 1, Group::Reused, 2).effects(Group::Reused, &[2]).shows(&[]);
+    again.clone().at(9, Event::Duplicates { tx: 2, uids: vec![2] }).shows(&[]);
+    again.shows(&[Lost]);
+}
+
+#[test]
 fn nothing_is_early() {
     let due = Letter { due: Some(5 * SECOND), ..letter(1) };
     let sent = Story::new().attempt(1, Kind::Delayed, vec![due], Outcome::Committed, true);

@@ -35,7 +35,7 @@ async fn tend(app: &App, kind: Kind, group: Group) -> anyhow::Result<()> {
         }
     }
     // A dead letter holds its ordering key, so those must all go. Others may stay for the checker.
-    if kind == Kind::Ordered || (!app.draining.is_cancelled() && app.one_in(3)) {
+    if kind.is_ordered() || (!app.draining.is_cancelled() && app.one_in(3)) {
         let messages = admin.resend(filter, &by).await?.changed;
         app.recorder.record(Event::Resent { messages });
     }

@@ -143,7 +143,8 @@ async fn bridge(queue: &Queue) -> anyhow::Result<()> {
     let url = std::env::var("AMQP_URL")?;
     let topology = || {
         let arrivals = BrokerQueue::quorum("arrivals").bind("faults", "bridged");
-        Topology::new().exchange(Exchange::direct("faults")).queue(arrivals)
+        let reused = BrokerQueue::quorum("reused").bind("faults", "reused");
+        Topology::new().exchange(Exchange::direct("faults")).queue(arrivals).queue(reused)
     };
     let bridge = insist(|| Bridge::to(queue, &url).topology(topology())).await?;
     let (sent, arrived) = (Kind::Bridged.sent_to(), Kind::Bridged.handled_from());
@@ -153,6 +154,13 @@ async fn bridge(queue: &Queue) -> anyhow::Result<()> {
         forward.subscription(|options| options.retention(Kind::Plain.retention()))
     })
     .await?;
+    insist(|| {
+        let forward = bridge.forward(&Kind::Reused.sent_to(), "faults").group(BRIDGE);
+        let forward = forward.retry(Fixed::new(Duration::from_secs(1)));
+        forward.subscription(|options| options.retention(Duration::ZERO))
+    })
+    .await?;
+    insist(|| bridge.feed("reused", &Kind::Reused.handled_from())).await?;
     Ok(insist(|| bridge.feed("arrivals", &arrived)).await?)
 }
 

@@ -16,9 +16,10 @@ pub(super) const TASKS: usize = 3;
 /// As a web framework does, this drops the future wherever it is.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 const ORDERING_KEYS: u64 = 200;
+const REUSED_KEYS: u64 = 30;
 
 /// Each kind, with the most messages that one transaction sends.
-const MIX: [(Kind, usize); 9] = [
+const MIX: [(Kind, usize); 10] = [
     (Kind::Plain, 1),
     (Kind::Plain, 500),
     (Kind::Delayed, 40),
@@ -28,6 +29,7 @@ const MIX: [(Kind, usize); 9] = [
     (Kind::Groups, 6),
     (Kind::Once, 6),
     (Kind::Bridged, 10),
+    (Kind::Reused, 10),
 ];
 
 struct Request<'a> {
@@ -77,7 +79,8 @@ impl<'a> Request<'a> {
         let letters = (0..rng.usize(1..=most)).map(|_| Letter {
             uid: app.number(),
             key: match kind {
-                Kind::Ordered => Some(rng.u64(..ORDERING_KEYS)),
+                Kind::Ordered | Kind::Bridged => Some(rng.u64(..ORDERING_KEYS)),
+                Kind::Reused => Some(rng.u64(..REUSED_KEYS)),
                 // Every producer draws from the keys of the present second.
                 Kind::Keyed => Some((now() / SECOND) as u64 * 1000 + rng.u64(..100)),
                 _ => None,
@@ -130,7 +133,7 @@ impl<'a> Request<'a> {
         let message = Outgoing::new(&letter.uid);
         let micros = |time: i64| Duration::from_micros(time.max(0).cast_unsigned());
         match (letter.key, letter.due) {
-            (Some(key), _) if self.kind == Kind::Keyed => message.dedup_key(key.to_string()),
+            (Some(key), _) if self.kind.is_deduplicated() => message.dedup_key(key.to_string()),
             (Some(key), _) => message.ordering_key(key.to_string()),
             (_, Some(due)) if due % 2 == 0 => message.at(UNIX_EPOCH + micros(due)),
             (_, Some(due)) => message.delay(micros(due - now())),

@@ -61,7 +61,8 @@ impl Service {
             "--no-table-headers",
             "messages",
         ]);
-        Ok(String::from_utf8(list.output().await?.stdout)?.trim() == "0")
+        let counts = String::from_utf8(list.output().await?.stdout)?;
+        Ok(!counts.trim().is_empty() && counts.split_whitespace().all(|count| count == "0"))
     }
 
     pub(super) fn signal(&self, signal: Signal) {
