@@ -124,8 +124,8 @@ CREATE TABLE IF NOT EXISTS mq_limit (
     rate        INT UNSIGNED    NULL,
     period_us   BIGINT UNSIGNED NULL,
     concurrency INT UNSIGNED    NULL,
-    full_at     BIGINT          NOT NULL DEFAULT 0 COMMENT 'when the rate allows a whole burst again, in microseconds',
-    running     BIGINT UNSIGNED NOT NULL COMMENT 'no fewer than its claims'
+    running     BIGINT UNSIGNED NOT NULL COMMENT 'no fewer than its claims',
+    starts      MEDIUMTEXT      NULL COMMENT 'JSON array of the last period: time, count, token'
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
 -- Messages that are sent on a schedule.
@@ -189,7 +189,8 @@ CREATE TABLE IF NOT EXISTS mq_instance (
     server     VARBINARY(300)  NOT NULL COMMENT 'the database server that it writes through',
     group_ids  MEDIUMTEXT      NOT NULL COMMENT 'JSON array of the groups that it runs',
     started_at DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
-    expires_at DATETIME(6)     NOT NULL
+    expires_at DATETIME(6)     NOT NULL,
+    timeout_ms BIGINT UNSIGNED NULL COMMENT 'its stuck_timeout'
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
 -- The RabbitMQ bridge. The name under which this database's messages are known to others.

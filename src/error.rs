@@ -23,7 +23,11 @@ pub enum Error {
     #[error("the outcome of the commit is unknown")]
     CommitUnknown(#[source] sqlx::Error),
 
-    /// The message is settled or belongs to another claim, so its transaction wrote nothing.
+    /// An earlier transaction from `message.begin()` has committed, and that marked the message done.
+    #[error("an earlier commit ended this message: use `queue.begin()` for further writes")]
+    AlreadySettled,
+
+    /// The message belongs to another claim, so its transaction wrote nothing.
     #[error("the claim on the message was lost, so nothing was written")]
     ClaimLost,
 

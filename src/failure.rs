@@ -47,7 +47,11 @@ pub struct Failure {
 pub(crate) enum Kind {
     Retry,
     Permanent,
-    Postpone { delay: Duration, recorded: bool },
+    Postpone {
+        delay: Duration,
+    },
+    /// The handler was not called, because this instance cannot decode the payload.
+    Undecodable,
 }
 
 impl Failure {
@@ -60,8 +64,13 @@ impl Failure {
     /// Runs the message again after `delay`, using up no retry.
     #[must_use]
     pub fn postpone(delay: Duration) -> Self {
-        let kind = Kind::Postpone { delay, recorded: false };
-        Self { kind, reason: format!("postponed for {delay:?}") }
+        Self { kind: Kind::Postpone { delay }, reason: format!("postponed for {delay:?}") }
+    }
+
+    /// Adds a cause to the reason, as in `Failure::postpone(delay).because("HTTP 429")`.
+    #[must_use]
+    pub fn because(self, cause: impl Into<BoxError>) -> Self {
+        Self { kind: self.kind, ..format!("{}: {}", self.reason, describe(&*cause.into())).into() }
     }
 
     /// The error and its causes, as the message keeps them.
@@ -72,7 +81,7 @@ impl Failure {
     /// A postponement whose reason the message keeps, so that an operator sees why it waits.
     #[cfg(feature = "rabbitmq")]
     pub(crate) fn held_up(delay: Duration, reason: String) -> Self {
-        let kind = Kind::Postpone { delay, recorded: true };
+        let kind = Kind::Postpone { delay };
         Self { kind, ..Self::from(format!("{reason} (not counted)")) }
     }
 

@@ -58,7 +58,7 @@ impl<T> Message<T> {
                 return Err(Error::InvalidInput(text.into()));
             };
             if settlement.ending() == Ending::Committed {
-                return Err(Error::ClaimLost);
+                return Err(Error::AlreadySettled);
             }
             Tx::begin(settlement.outbox.clone(), Some(settlement)).await
         }

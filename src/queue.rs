@@ -45,8 +45,8 @@ impl Queue {
     pub async fn with_config(pool: MySqlPool, config: Config) -> Result<Self, Error> {
         config.check()?;
         let store = Arc::new(Store::open(pool, config.stuck_timeout).await?);
-        let instance = Instance::new(config, store);
         let (shutdown, upkeep) = (CancellationToken::new(), TaskTracker::new());
+        let instance = Instance::new(config, store, shutdown.clone());
         let queue = Self {
             #[cfg(feature = "cron")]
             scheduler: crate::cron::Scheduler::new(
@@ -172,9 +172,7 @@ impl Queue {
         for group in &groups {
             limits::check_name("group name", group)?;
         }
-        let Instance { store, config, .. } = self.instance();
-        store.declare(&topic.checked()?, &groups, config.chosen_retention()).await?;
-        Ok(())
+        self.subscriptions.declare(&topic.checked()?, groups).await
     }
 
     /// Looks into the queue and changes it: search, statistics, resend, close and pause.
@@ -199,6 +197,12 @@ impl Queue {
         self.upkeep.wait().await;
     }
 
+    /// Begins the [`shutdown`](Self::shutdown) when `signal` completes, so that no handler starts
+    /// while the rest of the program winds down. Still await `shutdown` before the program exits.
+    pub fn shutdown_on(&self, signal: impl Future + Send + 'static) -> crate::ShuttingDown {
+        crate::ShuttingDown::on(signal, self.shutdown.clone())
+    }
+
     /// Is cancelled when the shutdown begins. Cancelling it leaves the queue alone.
     #[cfg(feature = "rabbitmq")]
     pub(crate) fn stopping(&self) -> CancellationToken {
@@ -212,6 +216,8 @@ impl Queue {
 
 impl fmt::Debug for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Queue").field("instance", &self.instance().id).finish_non_exhaustive()
+        f.debug_struct("Queue")
+            .field("instance", &self.instance().store.instance)
+            .finish_non_exhaustive()
     }
 }

@@ -29,6 +29,9 @@ async fn prometheus_gets_counters_gauges_and_histograms() {
     tokio::spawn(queue.admin().export_metrics(ms(100)));
 
     let mut tx = queue.begin().await.unwrap();
+    queue.send(&mut tx, &topic, &9).await.unwrap();
+    tx.rollback().await.unwrap();
+    let mut tx = queue.begin().await.unwrap();
     let ordered = [0, 1, 2].map(|n| Outgoing::new(&n).ordering_key("k"));
     queue.send_all(&mut tx, &topic, ordered).await.unwrap();
     queue.send_batch(&mut tx, &topic, &[3, 4, 5, 6]).await.unwrap();

@@ -138,7 +138,7 @@ async fn a_made_up_message_has_a_real_transaction_and_is_judged_as_a_real_one() 
             return Ok(());
         }
         tx.commit().await?;
-        assert!(matches!(message.begin().await, Err(Error::ClaimLost)));
+        assert!(matches!(message.begin().await, Err(Error::AlreadySettled)));
         Err("after the commit".into())
     };
     let forgot = testing::handle(testing::message_in(&queue, &ORDERS, 1), handler).await;

@@ -66,7 +66,7 @@ impl Report {
 
     fn settings(&mut self, variables: &HashMap<String, String>) {
         let get = |name: &str| variables.get(name).map_or("", String::as_str);
-        let read_only = (get("read_only") != "OFF")
+        let read_only = (get("read_only") != "OFF" || get("innodb_read_only") != "OFF")
             .then(|| "the server is read-only: connect to the primary".into());
         self.add("server", Level::Error, read_only, &format!("{} is supported", get("version")));
 

@@ -64,9 +64,9 @@ impl<T: Decode> SubscribeBuilder<T> {
         self
     }
 
-    /// Claims at most `messages` in each `period`, for the group over all instances together.
+    /// Starts at most `messages` in any span of `period`, for the group over all instances together.
     ///
-    /// After a quiet spell, one period's worth may start at once. Retries count too.
+    /// They may all start at once. Retries count too.
     pub fn rate_limit(mut self, messages: u32, period: Duration) -> Self {
         self.limits.rate = Some((messages, period));
         self
@@ -227,10 +227,11 @@ impl<T: Decode> SubscribeBuilder<T> {
             max_retries: self.max_retries.or(retry.retries()).unwrap_or(config.max_retries),
             retry,
             callback_attempts: config.callback_attempts,
+            callback_retry: config.callback_retry.clone(),
+            retention: self.retention.or(config.chosen_retention()),
             move_on: self.move_on,
             limits: self.limits,
         };
-        let retention = self.retention.or(config.chosen_retention());
 
         limits::check_name("group name", &self.group)?;
         plan.retry.check()?;
@@ -243,13 +244,12 @@ impl<T: Decode> SubscribeBuilder<T> {
         check_count("the batch size", batch_size, 1..=limits::BATCH_SIZE)?;
         check_duration("the batch wait", batch_wait, Duration::ZERO)?;
         check_duration("the timeout", plan.timeout, MILLISECOND)?;
-        check_duration("the retention", retention.unwrap_or_default(), Duration::ZERO)?;
+        check_duration("the retention", plan.retention.unwrap_or_default(), Duration::ZERO)?;
 
         let request = Request {
             topic: self.topic.checked()?.into(),
             group: self.group,
-            plan,
-            retention,
+            plan: Arc::new(plan),
             replace: self.replace,
         };
         self.subscriptions.add(request).await

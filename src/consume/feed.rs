@@ -63,7 +63,7 @@ impl Feed {
     /// Takes note of the groups that the database has for this topic.
     pub(super) fn set_groups(&self, groups: &[GroupId]) {
         let subscriptions = self.subscriptions.lock();
-        let mut here = subscriptions.iter().map(|subscription| subscription.group);
+        let mut here = subscriptions.iter().map(|subscription| subscription.group.id);
         let direct = here.find(|group| groups == [*group]);
         self.channel.set_open(direct.is_some());
         self.direct.send_if_modified(|before| std::mem::replace(before, direct) != direct);
@@ -74,7 +74,7 @@ impl Feed {
     }
 
     pub(super) fn remove(&self, group: &str) -> Option<Arc<Subscription>> {
-        let is_it = |subscription: &mut Arc<Subscription>| subscription.name == group;
+        let is_it = |subscription: &mut Arc<Subscription>| &*subscription.group.name == group;
         let removed = self.subscriptions.lock().extract_if(.., is_it).next()?;
         // The router learns the groups again with its next batch.
         self.set_groups(&[]);
@@ -82,7 +82,7 @@ impl Feed {
     }
 
     pub(super) fn subscription(&self, group: &str) -> Option<Arc<Subscription>> {
-        self.subscriptions().into_iter().find(|subscription| subscription.name == group)
+        self.subscriptions().into_iter().find(|subscription| &*subscription.group.name == group)
     }
 
     pub(super) fn subscriptions(&self) -> Vec<Arc<Subscription>> {

@@ -9,6 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
+use crate::failure::Kind;
 use crate::{DeadLetter, Decode, Failure, Message};
 
 /// A handler with state, for [`handle_with`](crate::SubscribeBuilder::handle_with).
@@ -119,11 +120,13 @@ where
     })
 }
 
-/// Not permanent: in a rolling deploy, a newer instance may understand the payload.
 fn decode<T: Decode>(message: Message<Vec<u8>>) -> Result<Message<T>, Failure> {
     catch_unwind(AssertUnwindSafe(|| message.decode()))
         .map_err(|panic| Failure::from_panic(&*panic))?
-        .map_err(|error| format!("the payload cannot be decoded: {error}").into())
+        .map_err(|error| Failure {
+            kind: Kind::Undecodable,
+            ..format!("the payload cannot be decoded: {error}").into()
+        })
 }
 
 /// Runs users' code, turning a panic or a timeout into a failure.

@@ -5,12 +5,16 @@ use std::sync::Arc;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::calls::Interruption;
 use super::instance::Ticket;
+use super::plan::Plan;
 use super::subscription::Subscription;
 use super::{Verdict, plan};
-use crate::Priority;
+use crate::failure::Kind;
+use crate::history::{Event, Note};
 use crate::store::{Change, Counts, Fence, Next, Row, Settled, Stray};
 use crate::time::Micros;
+use crate::{Failure, Priority};
 
 #[derive(Debug)]
 pub(crate) struct Hold {
@@ -94,6 +98,49 @@ impl Hold {
         Verdict::new(self, change)
     }
 
+    /// Gives the message back after its call was cancelled.
+    pub(super) fn interrupt(self, interruption: Interruption) -> Verdict {
+        let change = plan::interrupted(self.counts, self.claim.in_callback, interruption.reason());
+        Verdict::new(self, change)
+    }
+
+    /// What a failure leads to. `outages` is their count from before the call.
+    pub(super) fn judge(self, plan: &Plan, failure: Failure, outages: u64) -> Verdict {
+        if self.claim.in_callback {
+            self.log(&failure, "a dead-letter callback failed");
+            let (change, excused) = plan.after_callback_failure(self.counts, &failure.reason);
+            return Verdict::new(self, change).unless_outage(outages, Some(excused));
+        }
+        self.log(&failure, "the handler failed");
+        let excused = plan::after_outage(self.counts, &failure);
+        let declined = (failure.kind == Kind::Undecodable)
+            .then(|| plan::declined(self.counts, &failure.reason));
+        let change = plan.after_failure(self.counts, failure);
+        Verdict::new(self, change).unless_outage(outages, excused).unless_untried(declined)
+    }
+
+    /// Settles it as failed, from outside its call.
+    pub(super) fn fail(self, failure: Failure) {
+        let subscription = self.claim.subscription.clone();
+        let instance = &subscription.instance;
+        instance.settler.submit(self.judge(
+            &subscription.plan(),
+            failure,
+            instance.store.outages(),
+        ));
+    }
+
+    pub(super) fn log(&self, failure: &Failure, what: &str) {
+        let Subscription { group, failure_log, .. } = &*self.claim.subscription;
+        let (topic, group, id) = (&*group.topic, &*group.name, self.fence.row.id);
+        let reason = &failure.reason;
+        let postponed = matches!(failure.kind, Kind::Postpone { .. });
+        match (!postponed).then(|| failure_log.admit()).flatten() {
+            Some(repeats) => tracing::warn!(topic, group, id, ?reason, repeats, "{what}"),
+            None => tracing::debug!(topic, group, id, ?reason, "{what}"),
+        }
+    }
+
     pub(super) fn is_safe(&self) -> bool {
         self.claim.ticket.as_ref().is_some_and(|ticket| ticket.is_safe())
     }
@@ -122,19 +169,20 @@ impl Hold {
             _ if rewrite.counts.callbacks_left > 0 => subscription.callbacks.expect(due, now),
             _ => {}
         }
-        let Some(reason) = &rewrite.failure else { return };
-        let dead = matches!(rewrite.next, Next::Dead | Next::DeadMovingOn);
-        subscription.meter.failed(dead);
-        if dead && let Some(repeats) = subscription.death_log.admit() {
-            let (topic, group) = (&*subscription.feed.topic, &*subscription.name);
-            tracing::error!(
-                topic,
-                group,
-                id = self.fence.row.id,
-                ?reason,
-                repeats,
-                "a message is dead"
-            );
+        let Some(Note { event, text }) = rewrite.notes.last() else { return };
+        let (meter, id) = (&subscription.meter, self.fence.row.id);
+        if *event == Event::Failed {
+            meter.failed();
+        }
+        match (rewrite.next, event) {
+            (Next::Dead | Next::DeadMovingOn, Event::Failed) => meter.died(id, text),
+            (Next::CallbackGivenUp, _) => {
+                let count = meter.gave_up_callback(id, text);
+                let subject = format!("the dead-letter callback of {}", subscription.group);
+                let problem = format!("given up for {count} messages, the last of them {id}");
+                subscription.instance.monitor.warn(&subject, &problem);
+            }
+            _ => {}
         }
     }
 

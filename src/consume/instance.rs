@@ -1,13 +1,16 @@
 //! What all subscriptions of one queue share.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use dashmap::{DashMap, DashSet};
+use dashmap::DashSet;
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+use super::calls::Calls;
 use super::meter::Meters;
 use super::scan::Scan;
 use super::settle::{self, Settler};
@@ -21,8 +24,6 @@ use crate::store::{self, Fence, Store, Stray};
 
 #[derive(Debug)]
 pub(crate) struct Instance {
-    /// Random, so that each start of a process is a new instance.
-    pub(crate) id: u64,
     pub(crate) config: Config,
     pub(crate) store: Arc<Store>,
     pub(crate) outbox: Arc<Outbox>,
@@ -32,8 +33,10 @@ pub(crate) struct Instance {
     term: AtomicU64,
     /// The tokens of the claims that are in memory.
     pub(crate) tokens: DashSet<u64>,
-    /// Handlers that have run for a while, and what cancels each.
-    pub(crate) long_runs: DashMap<Fence, CancellationToken>,
+    pub(crate) calls: Calls,
+    /// The other instances whose heartbeat has stopped.
+    pub(crate) silent: Mutex<HashSet<u64>>,
+    pub(super) shutdown: CancellationToken,
     pub(crate) monitor: Monitor,
     pub(crate) meters: Meters,
     pub(super) scan: Scan,
@@ -42,8 +45,7 @@ pub(crate) struct Instance {
     pub(super) ahead: Arc<Budget>,
     /// One suspect at a time, so that a crash points at one message.
     pub(super) suspect: Arc<Semaphore>,
-    pub(super) claims: Arc<Runner>,
-    pub(super) routing: Arc<Runner>,
+    pub(super) settles: Arc<Runner>,
     next_token: AtomicU64,
 }
 
@@ -56,25 +58,23 @@ pub(super) struct Ticket {
 }
 
 impl Instance {
-    pub(crate) fn new(config: Config, store: Arc<Store>) -> Arc<Self> {
-        // 62 random bits each. Other languages' drivers are happier below 2^63.
-        let random = || uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 2);
+    pub(crate) fn new(config: Config, store: Arc<Store>, shutdown: CancellationToken) -> Arc<Self> {
         let monitor = Monitor::default();
         Arc::new(Self {
-            id: random(),
             outbox: Arc::new(Outbox::new(store.clone(), &config)),
             store,
             alive_until: watch::Sender::new(Instant::now()),
             term: AtomicU64::new(0),
             tokens: DashSet::new(),
-            long_runs: DashMap::new(),
-            scan: Scan::new(monitor.runner("scan", "")),
-            settler: Settler::new(monitor.runner("settle", "")),
+            calls: Calls::default(),
+            silent: Mutex::default(),
+            shutdown,
+            scan: Scan::default(),
+            settler: Settler::new(),
             ahead: Budget::new(config.channel_bytes),
             suspect: Arc::new(Semaphore::new(1)),
-            claims: monitor.runner("claim", ""),
-            routing: monitor.runner("route", ""),
-            next_token: AtomicU64::new(random()),
+            settles: monitor.runner("settle", ""),
+            next_token: AtomicU64::new(store::random_id()),
             config,
             monitor,
             meters: Meters::default(),
@@ -82,11 +82,11 @@ impl Instance {
     }
 
     pub(crate) async fn scan(self: Arc<Self>) {
-        self.scan.run(&self.store).await;
+        self.monitor.runner("scan", "").run(self.scan.task(&self.store)).await;
     }
 
     pub(crate) async fn settle(self: Arc<Self>) {
-        self.settler.run(&self.store).await;
+        self.settler.run(&self).await;
     }
 
     /// Writes verdicts now, passing over locked and lost rows. Returns how many were written.

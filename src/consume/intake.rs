@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::hold::Claim;
 use super::instance::Ticket;
+use super::pacing::Permit;
 use super::subscription::Subscription;
 use super::verdict::MOST_UNSETTLED;
 use super::waiting::{Delivery, PATIENCE};
@@ -17,8 +18,12 @@ impl Subscription {
     pub(super) fn claimant(&self, ticket: &Ticket) -> Claimant {
         let (plan, waiting) = (self.plan(), self.waiting.lock());
         Claimant {
-            group: self.group,
-            owner: self.instance.id,
+            group: self.group.clone(),
+            owner: self.instance.store.instance,
+            starts_within: plan.batch_wait
+                + PATIENCE
+                + PATIENCE.max(*self.pacing.latency.lock() * 2),
+            started: self.pacing.reports(),
             token: ticket.token,
             slow: plan.batch_wait > PATIENCE || waiting.is_slow(),
             transactional: self.spares.were_asked_for(),
@@ -47,6 +52,7 @@ impl Subscription {
         rows: Vec<Row>,
         (asked, now): (Instant, Micros),
         claim: Arc<Claim>,
+        permit: Option<Arc<Permit>>,
     ) {
         let since = Instant::now();
         self.waiting.lock().extend(rows.into_iter().map(|row| Delivery {
@@ -54,6 +60,7 @@ impl Subscription {
             _spent: self.instance.ahead.spend(row.content.bytes()),
             deadline: row.terms.expires_at.and_then(|at| asked.checked_add(at.since(now))),
             lag: now.since(row.execute_at.max(row.created_at)),
+            permit: permit.clone(),
             row,
             since,
         }));

@@ -1,16 +1,21 @@
-//! Counting what each subscription does, for the statistics and the `metrics` facade.
+//! Counting what each subscription does, for the statistics, the log and the `metrics` facade.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::store::{GroupId, Tally};
+use super::death_log::DeathLog;
+use crate::store::{GroupRef, Tally};
 use crate::telemetry::GroupMetrics;
 
 #[derive(Debug)]
 pub(super) struct Meter {
-    group: GroupId,
+    group: GroupRef,
+    deaths: DeathLog,
+    callbacks: DeathLog,
+    callbacks_given_up: AtomicU64,
     tally: Mutex<Tally>,
     metrics: GroupMetrics,
 }
@@ -32,9 +37,32 @@ impl Meter {
         self.metrics.done();
     }
 
-    pub(super) fn failed(&self, dead: bool) {
+    pub(super) fn failed(&self) {
         self.tally.lock().failed += 1;
-        self.metrics.failed(dead);
+        self.metrics.failed();
+    }
+
+    pub(super) fn died(&self, id: u64, reason: &str) {
+        self.metrics.died();
+        self.deaths.record(&self.group, id, reason);
+    }
+
+    /// Returns how many callbacks this subscription has given up.
+    pub(super) fn gave_up_callback(&self, id: u64, reason: &str) -> u64 {
+        self.metrics.gave_up_callback();
+        self.callbacks.record(&self.group, id, reason);
+        self.callbacks_given_up.fetch_add(1, Relaxed) + 1
+    }
+
+    fn flush_logs(&self) {
+        self.deaths.flush(&self.group);
+        self.callbacks.flush(&self.group);
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.flush_logs();
     }
 }
 
@@ -43,22 +71,29 @@ impl Meter {
 pub(crate) struct Meters(Mutex<Vec<Arc<Meter>>>);
 
 impl Meters {
-    pub(super) fn add(&self, group: GroupId, topic: &str, name: &str) -> Arc<Meter> {
+    pub(super) fn add(&self, group: &GroupRef) -> Arc<Meter> {
         let meter = Arc::new(Meter {
-            group,
+            group: group.clone(),
+            deaths: DeathLog::new("a message is dead"),
+            callbacks: DeathLog::new("a dead-letter callback was given up"),
+            callbacks_given_up: AtomicU64::new(0),
             tally: Mutex::default(),
-            metrics: GroupMetrics::new(topic, name),
+            metrics: GroupMetrics::new(&group.topic, &group.name),
         });
         self.0.lock().push(meter.clone());
         meter
     }
 
+    pub(crate) fn flush_logs(&self) {
+        self.0.lock().clone().iter().for_each(|meter| meter.flush_logs());
+    }
+
     /// The counts since the last call, for the groups that have any.
-    pub(crate) fn take(&self) -> Vec<(GroupId, Tally)> {
+    pub(crate) fn take(&self) -> Vec<(GroupRef, Tally)> {
         let mut tallies = Vec::new();
         self.0.lock().retain(|meter| {
             let in_use = Arc::strong_count(meter) > 1;
-            tallies.push((meter.group, std::mem::take(&mut *meter.tally.lock())));
+            tallies.push((meter.group.clone(), std::mem::take(&mut *meter.tally.lock())));
             in_use
         });
         tallies.retain(|(_, tally)| *tally != Tally::default());

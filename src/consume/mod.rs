@@ -1,16 +1,19 @@
 //! Consuming. A message goes through `claim`, `run` and `settle`, in that order.
 
 mod builder;
-mod cancel;
+mod calls;
 mod claim;
 mod dead_letter;
+mod death_log;
 mod feed;
 mod handler;
 mod hold;
 mod instance;
 mod intake;
 mod meter;
+mod pacing;
 mod plan;
+mod rejoin;
 mod route;
 mod run;
 mod scan;

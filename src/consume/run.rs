@@ -1,19 +1,21 @@
 //! Running handlers.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::cancel::unless_cancelled;
-use super::handler::{Outcome, guarded};
+use super::calls::{Interruption, supervise};
+use super::handler::guarded;
+use super::pacing::Permit;
 use super::plan::{self, Plan};
 use super::subscription::Subscription;
 use super::waiting::Delivery;
-use super::{Hold, Verdict, unpack};
+use super::{Verdict, unpack};
 use crate::send::{Ending, Settlement};
 use crate::store::{Change, Settles};
-use crate::{Failure, telemetry};
+use crate::telemetry;
 
 pub(crate) const UNFINISHED: &str = "the handler returned Ok, but the transaction from `message.begin()` \
     was neither committed nor rolled back, so its writes were lost";
@@ -50,7 +52,7 @@ async fn work(subscription: Arc<Subscription>, mut plan: Arc<Plan>, mut batch: V
         }
         let Some(next) = next else { return };
         (plan, batch) = next;
-        // A handler that never waits must not keep the heartbeat from running.
+        // A handler that never waits must not keep the claim loop from running.
         tokio::task::consume_budget().await;
     }
 }
@@ -66,8 +68,10 @@ async fn call(subscription: &Subscription, plan: &Plan, mut batch: Vec<Delivery>
     let span = span(subscription, &batch);
     let mut holds = Vec::with_capacity(batch.len());
     let mut messages = Vec::with_capacity(batch.len());
-    let alone = batch.len() == 1;
-    for Delivery { hold, row, since, lag, .. } in batch {
+    let mut settlements = Vec::with_capacity(batch.len());
+    let (alone, mut permits) = (batch.len() == 1, Vec::new());
+    for Delivery { hold, row, since, lag, permit, .. } in batch {
+        permits.extend(permit);
         subscription.meter.started(lag + began.saturating_duration_since(since));
         let settles = Settles {
             fence: hold.fence,
@@ -80,79 +84,54 @@ async fn call(subscription: &Subscription, plan: &Plan, mut batch: Vec<Delivery>
             telemetry::link(&span, &message.headers, alone);
         }
         messages.push(message);
-        holds.push((hold, settlement));
+        holds.push(hold);
+        settlements.push(settlement);
     }
 
     let outages = instance.store.outages();
-    let handler = guarded(plan.timeout, || (plan.call)(messages)).instrument(span.clone());
-    let claims: Vec<&Hold> = holds.iter().map(|(hold, _)| hold).collect();
-    let result = unless_cancelled(subscription, &claims, handler).await;
+    let handler = guarded(plan.timeout, || {
+        let mut call = (plan.call)(messages);
+        // For a rate limit, a message has started once its handler has been polled.
+        poll_fn(move |context| {
+            let poll = call.as_mut().poll(context);
+            permits.drain(..).for_each(Permit::use_one);
+            poll
+        })
+    });
+    let handler = handler.instrument(span.clone());
+    let (holds, result) = supervise(subscription, holds, plan.timeout, handler).await;
 
+    let _entered = span.enter();
     let mut outcomes = result.map(|result| result.map(Vec::into_iter));
-    for (hold, settlement) in holds {
+    for (hold, settlement) in holds.into_iter().zip(settlements) {
         let outcome = match &mut outcomes {
-            Some(Ok(each)) => each.next(),
-            Some(Err(failure)) => Some(Err(failure.clone())),
-            None => None,
+            Ok(Ok(each)) => each.next().ok_or(Interruption::ClaimUnsafe),
+            Ok(Err(failure)) => Ok(Err(failure.clone())),
+            Err(interruption) => Err(*interruption),
         };
-        match (settlement.ending(), outcome) {
+        let verdict = match (settlement.ending(), outcome) {
             (Ending::Committed, outcome) => {
-                if let Some(Err(failure)) = outcome {
-                    span.in_scope(|| {
-                        log(
-                            subscription,
-                            &hold,
-                            &failure,
-                            "the handler failed after its commit, so the message stays done",
-                        )
-                    });
+                if let Ok(Err(failure)) = outcome {
+                    let what = "the handler failed after its commit, so the message stays done";
+                    hold.log(&failure, what);
                 }
                 subscription.meter.done();
                 subscription.freed.notify_one();
                 hold.pass_key();
+                continue;
             }
-            (_, None) => instance.settler.submit(hold.release()),
-            (ending, Some(outcome)) => {
-                let verdict =
-                    span.in_scope(|| judge(subscription, plan, hold, ending, outcome, outages));
-                instance.settler.submit(verdict);
-            }
-        }
-    }
-}
-
-fn judge(
-    subscription: &Subscription,
-    plan: &Plan,
-    hold: Hold,
-    ending: Ending,
-    outcome: Outcome,
-    outages: u64,
-) -> Verdict {
-    let failure = match (outcome, ending) {
-        (Ok(()), Ending::Unfinished) => Failure::from(UNFINISHED),
-        (Ok(()), _) if hold.ordered => return Verdict::new(hold, Change::DoneInOrder),
-        (Ok(()), _) => return Verdict::new(hold, Change::Done),
-        (Err(failure), _) => failure,
-    };
-    log(subscription, &hold, &failure, "the handler failed");
-    let excused = plan::after_outage(hold.counts, &failure);
-    let change = plan.after_failure(hold.counts, failure);
-    Verdict::new(hold, change).unless_outage(outages, excused)
-}
-
-pub(super) fn log(subscription: &Subscription, hold: &Hold, failure: &Failure, what: &str) {
-    let (topic, group, id) = (&*subscription.feed.topic, &*subscription.name, hold.fence.row.id);
-    let reason = &failure.reason;
-    let postponed = matches!(failure.kind, crate::failure::Kind::Postpone { .. });
-    match (!postponed).then(|| subscription.failure_log.admit()).flatten() {
-        Some(repeats) => tracing::warn!(topic, group, id, ?reason, repeats, "{what}"),
-        None => tracing::debug!(topic, group, id, ?reason, "{what}"),
+            (_, Err(interruption)) => hold.interrupt(interruption),
+            (_, Ok(Err(failure))) => hold.judge(plan, failure, outages),
+            (Ending::Unfinished, _) => hold.judge(plan, UNFINISHED.into(), outages),
+            _ if hold.ordered => Verdict::new(hold, Change::DoneInOrder),
+            _ => Verdict::new(hold, Change::Done),
+        };
+        instance.settler.submit(verdict);
     }
 }
 
 fn span(subscription: &Subscription, batch: &[Delivery]) -> tracing::Span {
-    let (topic, group) = (&*subscription.feed.topic, &*subscription.name);
+    let (topic, group) = (&*subscription.group.topic, &*subscription.group.name);
     match batch {
         [Delivery { row, .. }] => {
             let (id, retry_count) = (row.id.id, row.counts.retries);

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::runner::Runner;
+use crate::runner::Task;
 use crate::store::{self, GroupId, Lane, Store};
 use crate::time::Micros;
 use crate::watch::{ByPriority, Probe, Watch};
@@ -25,18 +25,13 @@ const REST_FACTOR: u32 = 10;
 const LONGEST_BREATHER: Duration = Duration::from_millis(30);
 const LONGEST_REST: Duration = Duration::from_secs(10);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Scan {
     watches: Mutex<Vec<Weak<Watch>>>,
     wake: Arc<Notify>,
-    runner: Arc<Runner>,
 }
 
 impl Scan {
-    pub(super) fn new(runner: Arc<Runner>) -> Self {
-        Self { watches: Mutex::default(), wake: Arc::default(), runner }
-    }
-
     /// Scans the lane, at least every `idle`, for as long as the watch is kept.
     pub(super) fn watch(&self, lane: Lane, idle: Duration) -> Arc<Watch> {
         let watch = Arc::new(Watch::new(lane, idle, self.wake.clone()));
@@ -49,30 +44,13 @@ impl Scan {
         ByPriority::new(|priority| self.watch(Lane { priority, ..lane.clone() }, idle))
     }
 
-    pub(super) async fn run(&self, store: &Store) {
-        let mut scanner = Heads::default();
-        loop {
-            let began = Instant::now();
-            let (tick, probes) = self.probes(began);
-            let (heads, floors): (Vec<_>, Vec<_>) =
-                probes.into_iter().partition(|(_, probe)| probe.floor.is_none());
-            for probes in heads.chunks(HEADS_PER_STATEMENT) {
-                let result = scanner.scan(store, probes).await;
-                self.runner.attempt(async { result }).await;
-            }
-            for probes in floors.chunks(FLOORS_PER_STATEMENT) {
-                self.runner.attempt(scan_floors(store, probes)).await;
-            }
-            drop((heads, floors));
-            // Slow answers mean a busy server, which scans back to back would make busier.
-            let breather = (began.elapsed() * 3).min(LONGEST_BREATHER);
-            if breather > STATEMENT_COST * 3 {
-                sleep(breather).await;
-            }
-            tokio::select! {
-                () = sleep_until(began + tick) => {}
-                () = self.wake.notified() => {}
-            }
+    pub(super) fn task<'a>(&'a self, store: &'a Store) -> impl Task {
+        Scanner {
+            scan: self,
+            store,
+            heads: Heads::default(),
+            began: Instant::now(),
+            tick: Duration::ZERO,
         }
     }
 
@@ -99,6 +77,51 @@ impl Scan {
             Some((watch.clone(), probe.or_else(along)?))
         };
         (tick, watches.iter().zip(probes).filter_map(complete).collect())
+    }
+}
+
+struct Scanner<'a> {
+    scan: &'a Scan,
+    store: &'a Store,
+    heads: Heads,
+    /// When the last round began, and the time from then to the next.
+    began: Instant,
+    tick: Duration,
+}
+
+impl Task for Scanner<'_> {
+    type Error = store::Error;
+
+    async fn run_once(&mut self) -> store::Result<()> {
+        self.began = Instant::now();
+        let (tick, probes) = self.scan.probes(self.began);
+        self.tick = tick;
+        let (heads, floors): (Vec<_>, Vec<_>) =
+            probes.into_iter().partition(|(_, probe)| probe.floor.is_none());
+        let mut result = Ok(());
+        for probes in heads.chunks(HEADS_PER_STATEMENT) {
+            result = result.and(self.heads.scan(self.store, probes).await);
+        }
+        for probes in floors.chunks(FLOORS_PER_STATEMENT) {
+            result = result.and(scan_floors(self.store, probes).await);
+        }
+        if result.is_err() {
+            // Or the next round would have nothing to ask, and pass for a success.
+            heads.iter().chain(&floors).for_each(|(watch, _)| watch.scan_failed());
+        }
+        result
+    }
+
+    async fn wait(&mut self) {
+        // Slow answers mean a busy server, which scans back to back would make busier.
+        let breather = (self.began.elapsed() * 3).min(LONGEST_BREATHER);
+        if breather > STATEMENT_COST * 3 {
+            sleep(breather).await;
+        }
+        tokio::select! {
+            () = sleep_until(self.began + self.tick) => {}
+            () = self.scan.wake.notified() => {}
+        }
     }
 }
 

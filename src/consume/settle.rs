@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::Verdict;
+use super::{Instance, Verdict};
+use crate::history::History;
 use crate::limits::fitting;
 use crate::runner::Runner;
 use crate::store::{self, Change, Fence, Settled, Store};
@@ -30,7 +32,6 @@ pub(super) struct Settler {
     backlog: Mutex<Backlog>,
     submitted: Notify,
     skipped: Notify,
-    runner: Arc<Runner>,
     lost_log: Throttle,
 }
 
@@ -46,15 +47,9 @@ struct Backlog {
 }
 
 impl Settler {
-    pub(super) fn new(runner: Arc<Runner>) -> Self {
+    pub(super) fn new() -> Self {
         let (submitted, skipped) = (Notify::new(), Notify::new());
-        Self {
-            backlog: Mutex::default(),
-            submitted,
-            skipped,
-            runner,
-            lost_log: Throttle::default(),
-        }
+        Self { backlog: Mutex::default(), submitted, skipped, lost_log: Throttle::default() }
     }
 
     pub(super) fn submit(&self, verdict: Verdict) {
@@ -86,14 +81,16 @@ impl Settler {
     }
 
     /// Two writers, because a settle costs the server more than the claim that feeds it.
-    pub(super) async fn run(&self, store: &Store) {
-        tokio::join!(self.write_batches(store), self.write_batches(store), self.come_back(store));
+    pub(super) async fn run(&self, instance: &Instance) {
+        let writer = || self.write_batches(instance);
+        tokio::join!(writer(), writer(), self.come_back(instance));
     }
 
-    async fn write_batches(&self, store: &Store) {
+    async fn write_batches(&self, instance: &Instance) {
+        let runner = &instance.settles;
         loop {
             let batch = self.next_batch().await;
-            let (unwritten, _) = self.attempt(store, batch).await;
+            let (unwritten, _) = self.attempt(instance, runner, batch).await;
             let mut backlog = self.backlog.lock();
             backlog.writing -= 1;
             if !unwritten.is_empty() {
@@ -129,7 +126,7 @@ impl Settler {
     }
 
     /// Writes what was held up, for one subscription at a time, so that it holds up no other.
-    async fn come_back(&self, store: &Store) {
+    async fn come_back(&self, instance: &Instance) {
         let mut pause = LAST_RETURN;
         loop {
             if timeout(pause, self.skipped.notified()).await.is_ok() {
@@ -145,7 +142,9 @@ impl Settler {
                 };
                 let mut own: VecDeque<Verdict> = skipped.extract_if(.., is_its).collect();
                 while !own.is_empty() {
-                    let (mut unwritten, failed) = self.attempt(store, take_batch(&mut own)).await;
+                    let (mut unwritten, failed) = self
+                        .attempt(instance, &subscription.held_up_settles, take_batch(&mut own))
+                        .await;
                     subscription.held_up.store(failed, Relaxed);
                     if failed {
                         unwritten.extend(own.drain(..));
@@ -158,14 +157,26 @@ impl Settler {
 
     /// Waits out any outage. Returns what is still to be written, and whether the whole write failed,
     /// as it does at a gap lock, which `SKIP LOCKED` cannot skip.
-    async fn attempt(&self, store: &Store, batch: Vec<Verdict>) -> (Vec<Verdict>, bool) {
+    async fn attempt(
+        &self,
+        instance: &Instance,
+        runner: &Runner,
+        mut batch: Vec<Verdict>,
+    ) -> (Vec<Verdict>, bool) {
         let settled = loop {
-            let result = write(store, &batch).await;
-            let outage = result.as_ref().is_err_and(store::Error::is_outage);
-            match self.runner.attempt(async { result }).await {
+            let mut outage = false;
+            let write = async {
+                weigh_declines(instance, &mut batch).await?;
+                write(&instance.store, &batch).await
+            };
+            match runner.attempt(write.inspect_err(|error| outage = error.is_outage())).await {
                 Some(settled) => break settled,
                 None if outage => {}
-                None => return (batch, true),
+                None => {
+                    // The batch goes on with its subscriptions' own runners, which now answer for it.
+                    instance.settles.succeeded();
+                    return (batch, true);
+                }
             }
         };
         let mut locked = Vec::new();
@@ -188,6 +199,27 @@ impl Settler {
 fn take_batch(verdicts: &mut VecDeque<Verdict>) -> Vec<Verdict> {
     let count = fitting(verdicts.iter().map(Verdict::weight), LARGEST_BATCH);
     verdicts.drain(..count).collect()
+}
+
+/// A payload that cannot be decoded uses a retry only once every live instance of its group has tried.
+async fn weigh_declines(instance: &Instance, batch: &mut [Verdict]) -> store::Result<()> {
+    let mut declines: Vec<&mut Verdict> =
+        batch.iter_mut().filter(|verdict| verdict.declined.is_some()).collect();
+    if declines.is_empty() {
+        return Ok(());
+    }
+    let rows = declines.iter().map(|verdict| verdict.hold.fence.row).collect();
+    let (histories, mut peers) =
+        (instance.store.histories(rows).await?, instance.store.peers().await?);
+    peers.retain(|(peer, _)| !instance.silent.lock().contains(peer));
+    for verdict in &mut declines {
+        let group = verdict.hold.claim.subscription.group.id;
+        let peers = peers.iter().filter(|(_, groups)| groups.contains(&group));
+        let peers: Vec<u64> = peers.map(|(peer, _)| *peer).collect();
+        let history = histories.get(&verdict.hold.fence.row);
+        verdict.weigh_decline(&peers, history.map_or(&[], History::declined_by));
+    }
+    Ok(())
 }
 
 pub(super) async fn write(store: &Store, batch: &[Verdict]) -> store::Result<Settled> {

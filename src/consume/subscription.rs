@@ -12,10 +12,12 @@ use tokio_util::task::TaskTracker;
 
 use super::feed::{Feed, RARELY};
 use super::meter::Meter;
+use super::pacing::Pacing;
 use super::plan::Plan;
 use super::waiting::Waiting;
 use super::{Instance, claim, dead_letter};
-use crate::store::{GroupId, Kind, Lane, Spares};
+use crate::runner::Runner;
+use crate::store::{GroupRef, Kind, Lane, Spares};
 use crate::throttle::Throttle;
 use crate::watch::{ByPriority, Watch};
 
@@ -26,8 +28,7 @@ const SETTLE_GRACE: Duration = Duration::from_secs(5);
 pub(crate) struct Subscription {
     pub(super) instance: Arc<Instance>,
     pub(super) feed: Arc<Feed>,
-    pub(super) group: GroupId,
-    pub(super) name: String,
+    pub(crate) group: GroupRef,
     pub(super) ready: ByPriority,
     pub(super) suspects: Arc<Watch>,
     pub(super) callbacks: Arc<Watch>,
@@ -49,25 +50,25 @@ pub(crate) struct Subscription {
     pub(super) meter: Arc<Meter>,
     pub(super) spares: Arc<Spares>,
     pub(super) failure_log: Throttle,
-    pub(super) death_log: Throttle,
+    pub(super) held_up_settles: Arc<Runner>,
+    pub(super) pacing: Arc<Pacing>,
     plan: RwLock<Arc<Plan>>,
 }
 
 impl Subscription {
-    pub(super) fn start(feed: &Arc<Feed>, group: GroupId, name: String, plan: Plan) -> Arc<Self> {
+    pub(super) fn start(feed: &Arc<Feed>, group: GroupRef, plan: Arc<Plan>) -> Arc<Self> {
         let instance = &feed.instance;
         let watch = |kind: Kind, slowness: u32| {
-            let lane = Lane::new(&feed.topic, group, kind);
+            let lane = Lane::new(&feed.topic, group.id, kind);
             instance.scan.watch(lane, instance.config.scan_interval * slowness)
         };
         let subscription = Arc::new(Self {
             instance: instance.clone(),
             feed: feed.clone(),
-            group,
-            meter: instance.meters.add(group, &feed.topic, &name),
-            name,
+            group: group.clone(),
+            meter: instance.meters.add(&group),
             ready: instance.scan.watch_priorities(
-                Lane::new(&feed.topic, group, Kind::Ready),
+                Lane::new(&feed.topic, group.id, Kind::Ready),
                 instance.config.scan_interval,
             ),
             suspects: watch(Kind::Suspect, RARELY),
@@ -77,25 +78,39 @@ impl Subscription {
             held_up: AtomicBool::new(false),
             room: Notify::new(),
             freed: Notify::new(),
-            stopped: CancellationToken::new(),
+            stopped: instance.shutdown.child_token(),
             cancelled: CancellationToken::new(),
             tasks: TaskTracker::new(),
             spares: Arc::default(),
             failure_log: Throttle::default(),
-            death_log: Throttle::default(),
-            plan: RwLock::new(Arc::new(plan)),
+            held_up_settles: instance.monitor.runner("settle", group.to_string()),
+            pacing: Arc::default(),
+            plan: RwLock::new(plan),
         });
         subscription.tasks.spawn(claim::claim(subscription.clone()));
         subscription.tasks.spawn(dead_letter::call_back(subscription.clone()));
         subscription
     }
 
+    pub(crate) fn timeout(&self) -> Duration {
+        self.plan().timeout
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stopped.is_cancelled()
+    }
+
+    /// Waits for a live heartbeat. Returns false if the subscription stops first.
+    pub(super) async fn wait_until_alive(&self) -> bool {
+        self.stopped.run_until_cancelled(self.instance.alive()).await.is_some()
+    }
+
     pub(super) fn plan(&self) -> Arc<Plan> {
         self.plan.read().clone()
     }
 
-    pub(super) fn replace(&self, plan: Plan) {
-        *self.plan.write() = Arc::new(plan);
+    pub(super) fn replace(&self, plan: Arc<Plan>) {
+        *self.plan.write() = plan;
         self.waiting.lock().forget_pace();
         self.room.notify_one();
         self.freed.notify_one();
@@ -111,7 +126,7 @@ impl Subscription {
         if timeout(self.instance.config.shutdown_grace, self.tasks.wait()).await.is_ok() {
             return;
         }
-        let (topic, group) = (&*self.feed.topic, &*self.name);
+        let (topic, group) = (&*self.group.topic, &*self.group.name);
         tracing::warn!(
             topic,
             group,

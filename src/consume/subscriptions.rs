@@ -1,8 +1,7 @@
 //! Adding, replacing and ending the subscriptions of one queue.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -15,20 +14,22 @@ use super::feed::Feed;
 use super::plan::Plan;
 use super::subscription::Subscription;
 use crate::Error;
-use crate::store::GroupId;
+use crate::store::{self, GroupId, GroupRef};
 
 #[derive(Debug)]
 pub(crate) struct Subscriptions {
     pub(crate) instance: Arc<Instance>,
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
     /// Set with each change. It is false until the first, since a sender needs no heartbeat.
     consuming: watch::Sender<bool>,
     ending: TaskTracker,
 }
 
 #[derive(Debug, Default)]
-struct State {
+pub(super) struct State {
     feeds: HashMap<Arc<str>, Arc<Feed>>,
+    /// The groups that this instance has registered without subscribing, by topic.
+    pub(super) declared: HashMap<String, BTreeSet<String>>,
     /// Groups that this instance has left. A claim whose reply was lost may still be there.
     left: HashSet<GroupId>,
     shut_down: bool,
@@ -40,12 +41,17 @@ struct State {
 pub(super) struct Request {
     pub(super) topic: Arc<str>,
     pub(super) group: String,
-    pub(super) plan: Plan,
-    pub(super) retention: Option<Duration>,
+    pub(super) plan: Arc<Plan>,
     pub(super) replace: bool,
 }
 
 impl State {
+    pub(super) fn lists(&self, subscription: &Arc<Subscription>) -> bool {
+        let GroupRef { topic, name, .. } = &subscription.group;
+        let listed = self.feeds.get(topic).and_then(|feed| feed.subscription(name));
+        listed.is_some_and(|listed| Arc::ptr_eq(&listed, subscription))
+    }
+
     fn existing(&self, request: &Request) -> Result<Option<Arc<Subscription>>, Error> {
         if self.shut_down {
             return Err(Error::ShutDown);
@@ -75,32 +81,61 @@ impl Subscriptions {
         self.consuming.subscribe()
     }
 
+    pub(crate) async fn declare(&self, topic: &str, groups: Vec<String>) -> Result<(), Error> {
+        let Instance { store, config, .. } = &*self.instance;
+        store.declare(topic, &groups, config.chosen_retention()).await?;
+        self.state.lock().declared.entry(topic.to_owned()).or_default().extend(groups);
+        Ok(())
+    }
+
     pub(super) async fn add(self: &Arc<Self>, request: Request) -> Result<(), Error> {
         self.state.lock().existing(&request)?;
-        let names = std::slice::from_ref(&request.group);
-        let groups = self.instance.store.declare(&request.topic, names, request.retention).await?;
-        let group = groups.iter().find(|group| group.name == request.group);
-        let group = group.ok_or(sqlx::Error::RowNotFound)?.id;
-        self.instance.store.publish_limits(group, request.plan.limits).await?;
+        let (group, all) = self.register(&request.topic, &request.group, &request.plan).await?;
 
         // Nothing below awaits, so a dropped future leaves no half of a subscription.
         let mut state = self.state.lock();
-        if let Some(existing) = state.existing(&request)? {
-            if existing.group == group {
-                existing.replace(request.plan);
-                return Ok(());
+        match state.existing(&request)? {
+            Some(existing) if existing.group == group && !existing.is_stopped() => {
+                existing.replace(request.plan)
             }
-            // Its group was removed, and this is a new one of the same name.
-            self.end(&mut state, &request.topic, &request.group);
+            _ => self.start(&mut state, group, request.plan, &all),
         }
-        state.left.remove(&group);
-        state.keep_alive = Some(self.clone());
-        self.consuming.send_replace(true);
-        let feed = state.feeds.entry(request.topic.clone());
-        let feed = feed.or_insert_with(|| Feed::start(&self.instance, request.topic));
-        feed.add(Subscription::start(feed, group, request.group, request.plan));
-        feed.set_groups(&groups.iter().map(|group| group.id).collect::<Vec<GroupId>>());
         Ok(())
+    }
+
+    /// Stores a group with its retention and limits. Returns it, and all groups of its topic.
+    pub(super) async fn register(
+        &self,
+        topic: &Arc<str>,
+        name: &str,
+        plan: &Plan,
+    ) -> store::Result<(GroupRef, Vec<GroupId>)> {
+        let groups = self.instance.store.declare(topic, &[name.into()], plan.retention).await?;
+        let id = groups.iter().find(|group| group.name == name).map(|group| group.id);
+        let id =
+            id.ok_or(store::Error::unexpected("the group was removed as it was registered"))?;
+        self.instance.store.publish_limits(id, plan.limits).await?;
+        let group = GroupRef { id, topic: topic.clone(), name: name.into() };
+        Ok((group, groups.iter().map(|group| group.id).collect()))
+    }
+
+    /// Starts a subscription, in place of any that has its names and an earlier id.
+    pub(super) fn start(
+        self: &Arc<Self>,
+        state: &mut State,
+        group: GroupRef,
+        plan: Arc<Plan>,
+        all: &[GroupId],
+    ) {
+        self.end(state, &group.topic, &group.name);
+        self.instance.monitor.clear(&group.to_string());
+        state.left.remove(&group.id);
+        state.keep_alive = Some(self.clone());
+        let feed = state.feeds.entry(group.topic.clone());
+        let feed = feed.or_insert_with(|| Feed::start(&self.instance, group.topic.clone()));
+        feed.add(Subscription::start(feed, group, plan));
+        feed.set_groups(all);
+        self.announce();
     }
 
     /// Ends one subscription gracefully. Returns whether there was one.
@@ -112,17 +147,18 @@ impl Subscriptions {
         true
     }
 
-    pub(crate) fn end_removed(&self, subscription: &Subscription) {
-        let (topic, group) = (&*subscription.feed.topic, &*subscription.name);
-        let mut state = self.state.lock();
-        if !subscription.stopped.is_cancelled() {
-            tracing::error!(topic, group, "the group was removed, so its subscription ends");
-            self.end(&mut state, topic, group);
-        }
+    /// Has the next heartbeat written now, because it names the groups that this instance runs.
+    pub(super) fn announce(&self) {
+        self.consuming.send_replace(true);
     }
 
     /// In a task, because the caller may be one of the handlers that this cancels.
-    fn end(&self, state: &mut State, topic: &str, group: &str) -> Option<JoinHandle<()>> {
+    pub(super) fn end(
+        &self,
+        state: &mut State,
+        topic: &str,
+        group: &str,
+    ) -> Option<JoinHandle<()>> {
         let feed = state.feeds.get(topic)?;
         let subscription = feed.remove(group)?;
         subscription.stopped.cancel();
@@ -130,8 +166,8 @@ impl Subscriptions {
             feed.stop();
             state.feeds.remove(topic);
         }
-        state.left.insert(subscription.group);
-        self.consuming.send_replace(true);
+        state.left.insert(subscription.group.id);
+        self.announce();
         Some(self.ending.spawn(subscription.end()))
     }
 
@@ -153,9 +189,7 @@ impl Subscriptions {
         self.state.lock().left.iter().copied().collect()
     }
 
-    pub(crate) fn by_group(&self) -> HashMap<GroupId, Arc<Subscription>> {
-        let state = self.state.lock();
-        let all = state.feeds.values().flat_map(|feed| feed.subscriptions());
-        all.map(|subscription| (subscription.group, subscription)).collect()
+    pub(crate) fn all(&self) -> Vec<Arc<Subscription>> {
+        self.state.lock().feeds.values().flat_map(|feed| feed.subscriptions()).collect()
     }
 }

@@ -8,13 +8,12 @@ use crate::time::Micros;
 impl Subscriptions {
     /// The group of each, and whether it has a dead-letter callback.
     pub(crate) fn groups(&self) -> Vec<(GroupId, bool)> {
-        let all = self.by_group().into_iter();
-        all.map(|(group, subscription)| (group, subscription.plan().callback.is_some())).collect()
+        self.all().iter().map(|it| (it.group.id, it.plan().callback.is_some())).collect()
     }
 
     /// Has every lane read from its head now, whatever the scan's pace.
     pub(crate) fn wake(&self) {
-        for subscription in self.by_group().values() {
+        for subscription in self.all() {
             let feed = &subscription.feed;
             let ranked = Priority::HIGHEST_FIRST
                 .map(|rank| [&feed.channel.new[rank], &subscription.ready[rank]]);

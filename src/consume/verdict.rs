@@ -23,12 +23,14 @@ pub(crate) struct Verdict {
     pub(super) change: Change,
     /// What to write instead if the count of outages has moved on from this.
     excused: Option<(u64, Change)>,
+    /// What to write instead if an instance of the group has yet to try to decode the message.
+    pub(super) declined: Option<Change>,
     pub(super) reached: Instant,
 }
 
 impl Verdict {
     pub(super) fn new(hold: Hold, change: Change) -> Self {
-        let verdict = Self { hold, change, excused: None, reached: Instant::now() };
+        let verdict = Self { hold, change, excused: None, declined: None, reached: Instant::now() };
         verdict.hold.claim.subscription.unsettled.fetch_add(verdict.weight(), Relaxed);
         verdict
     }
@@ -37,6 +39,26 @@ impl Verdict {
     pub(super) fn unless_outage(mut self, outages: u64, excused: Option<Change>) -> Self {
         self.excused = excused.map(|change| (outages, change));
         self
+    }
+
+    pub(super) fn unless_untried(mut self, declined: Option<Change>) -> Self {
+        self.declined = declined;
+        self
+    }
+
+    /// Decides a decline. `peers` are the other live instances of the group.
+    pub(super) fn weigh_decline(&mut self, peers: &[u64], declined_by: &[u64]) {
+        let Some(Change::Rewrite(declined)) = self.declined.take() else { return };
+        match &mut self.change {
+            _ if peers.iter().any(|peer| !declined_by.contains(peer)) => {
+                self.change = Change::Rewrite(declined)
+            }
+            // Noted all the same, or the peers would wait for this instance at the next retry.
+            Change::Rewrite(failure) if !peers.is_empty() => {
+                failure.notes.splice(..0, declined.notes);
+            }
+            _ => {}
+        }
     }
 
     pub(super) fn weight(&self) -> usize {

@@ -1,11 +1,13 @@
 //! Claimed messages that have not started, and how many more are worth claiming.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::Hold;
+use super::pacing::Permit;
 use super::plan::Plan;
 use crate::budget::Spent;
 use crate::store::Row;
@@ -25,12 +27,16 @@ pub(super) struct Delivery {
     pub(super) lag: Duration,
     /// When it expires, by this machine's clock and never too late.
     pub(super) deadline: Option<Instant>,
+    /// Its share of a rate limit.
+    pub(super) permit: Option<Arc<Permit>>,
     pub(super) _spent: Spent,
 }
 
 impl Delivery {
     fn is_stale(&self, plan: &Plan, now: Instant) -> bool {
-        now - self.since >= plan.batch_wait + PATIENCE || !self.hold.is_safe()
+        now - self.since >= plan.batch_wait + PATIENCE
+            || !self.hold.is_safe()
+            || self.permit.as_ref().is_some_and(|permit| permit.until <= now)
     }
 }
 

@@ -29,9 +29,11 @@ impl<'a> Reconcile<'a> {
 
     /// Writes our heartbeat, and retires the schedulers that have stopped. Returns the others.
     async fn beat(&mut self, with_ranks: bool) -> store::Result<Vec<Peer>> {
-        let Instance { id, store, config, .. } = &*self.scheduler.instance;
-        store.announce_scheduler(*id, config.stuck_timeout, &self.scheduler.ranks()).await?;
-        let peers = store.other_schedulers(*id, with_ranks).await?;
+        let Instance { store, config, .. } = &*self.scheduler.instance;
+        store
+            .announce_scheduler(store.instance, config.stuck_timeout, &self.scheduler.ranks())
+            .await?;
+        let peers = store.other_schedulers(store.instance, with_ranks).await?;
         for peer in self.liveness.stopped(&peers, Instant::now(), self.interval) {
             store.retire_scheduler(peer.id, Some(peer.beat_at)).await?;
         }
@@ -44,7 +46,7 @@ impl Task for Reconcile<'_> {
 
     async fn run_once(&mut self) -> store::Result<()> {
         let scheduler = self.scheduler;
-        let Instance { id, store, .. } = &*scheduler.instance;
+        let Instance { store, .. } = &*scheduler.instance;
         let _turn = scheduler.turn.lock().await;
         let mut open = scheduler.registrations();
         let found = store.find_schedules(open.iter().map(|(ours, _)| &*ours.schedule.name)).await?;
@@ -59,7 +61,7 @@ impl Task for Reconcile<'_> {
         let mut result = Ok(());
         for (ours, before) in open {
             let found = found.get(&ours.schedule.name);
-            let standing = judge((*id, &ours), before, found, &peers);
+            let standing = judge((store.instance, &ours), before, found, &peers);
             let stored = found.and_then(Lookup::stored);
             if standing == Standing::InForce && stored != Some(&ours.schedule) {
                 match store

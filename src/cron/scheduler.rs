@@ -66,12 +66,12 @@ impl Scheduler {
         if self.shutdown.is_cancelled() {
             return Err(Error::ShutDown);
         }
-        let Instance { id, store, config, .. } = &*self.instance;
+        let Instance { store, config, .. } = &*self.instance;
         // The rank goes first, or others would find a definition that nobody holds, and replace it.
         let mut ranks = self.ranks();
         let rank = store.next_rank().await?;
         ranks.insert(schedule.name.clone(), rank);
-        store.announce_scheduler(*id, config.stuck_timeout, &ranks).await?;
+        store.announce_scheduler(store.instance, config.stuck_timeout, &ranks).await?;
         store.register(&schedule, &|time| rule.next_after(time)).await?;
 
         self.set(Arc::new(Registration { schedule, rule, rank }), Standing::InForce);
@@ -113,7 +113,7 @@ impl Scheduler {
     }
 
     async fn run(self: Arc<Self>) {
-        let Instance { id, store, monitor, .. } = &*self.instance;
+        let Instance { store, monitor, .. } = &*self.instance;
         let (ticking, reconciling) = (monitor.runner("cron", ""), monitor.runner("schedules", ""));
         let tick = self.shutdown.run_until_cancelled(ticking.run(Ticker::new(&self)));
         let reconcile = async {
@@ -123,7 +123,7 @@ impl Scheduler {
                 reconciling.round(&mut task).await;
             }
             let _turn = self.turn.lock().await;
-            let _ = store.retire_scheduler(*id, None).await;
+            let _ = store.retire_scheduler(store.instance, None).await;
             store.disconnect().await;
         };
         let give_up = async {

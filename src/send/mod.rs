@@ -5,6 +5,7 @@ mod builder;
 mod channel;
 mod outbox;
 mod outgoing;
+mod topics;
 mod tx;
 
 pub use amend::RescheduleBuilder;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use dashmap::DashMap;
 
 use super::channel::Offers;
+use super::topics::SentTopics;
 use super::tx::Target;
 use super::{Channel, InTransaction, Outgoing};
 use crate::budget::Budget;
@@ -26,6 +27,7 @@ pub(crate) struct Outbox {
     pub(crate) store: Arc<Store>,
     /// For the topics that this instance subscribes to.
     pub(crate) channels: DashMap<Arc<str>, Arc<Channel>>,
+    pub(crate) topics: SentTopics,
     pub(super) max_payload_bytes: usize,
     budget: Arc<Budget>,
 }
@@ -35,9 +37,16 @@ impl Outbox {
         Self {
             max_payload_bytes: config.max_payload_bytes.min(store.max_payload_bytes()),
             channels: DashMap::new(),
+            topics: SentTopics::default(),
             budget: Budget::new(config.channel_bytes),
             store,
         }
+    }
+
+    /// Takes note of messages that were committed.
+    pub(crate) fn count(&self, topic: &str, messages: usize) {
+        crate::telemetry::sent(topic, messages);
+        self.topics.note(topic);
     }
 
     /// Checks every message at once, so that the future holds nothing of the caller's.
@@ -73,7 +82,7 @@ impl Outbox {
         let nonce = (hands_off && drafts.len() < BRIEF_CLAIM_ROWS)
             .then(|| uuid::Uuid::new_v4().as_u64_pair().1);
         let began = std::time::Instant::now();
-        let (stored, tx) = match target {
+        let (stored, mut tx) = match target {
             Target::Ours(tx) => {
                 let guard = Guard::Caller { alive: tx.is_alive() };
                 let (store, conn) = tx.start_write()?;
@@ -85,7 +94,12 @@ impl Outbox {
                 (stored.await?, None)
             }
         };
-        crate::telemetry::sent(topic, stored.iter().filter(|(_, duplicate)| !duplicate).count());
+        let count = stored.iter().filter(|(_, duplicate)| !duplicate).count();
+        match &mut tx {
+            Some(tx) => *tx.sent.entry(topic.to_owned()).or_default() += count,
+            // We never see the commit of a transaction that is not ours.
+            None => self.count(topic, count),
+        }
         // A transaction belongs to the database of the queue that began it.
         let outbox = tx.as_ref().map_or(self, |tx| &tx.outbox);
         if let Some(channel) = outbox.channels.get(topic).map(|channel| channel.clone()) {

@@ -1,5 +1,6 @@
 //! The queue's own transaction, and what else `send` accepts.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::panic::AssertUnwindSafe;
@@ -28,6 +29,8 @@ pub struct Tx {
     settlement: Option<Arc<Settlement>>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) offers: Vec<Offers>,
+    /// How many messages were sent to each topic.
+    pub(super) sent: BTreeMap<String, usize>,
     /// In a mutex only so that `Tx` is `Sync`.
     hooks: Mutex<Vec<BoxFuture<'static, ()>>>,
 }
@@ -100,6 +103,7 @@ impl Tx {
             settlement,
             outbox,
             offers: Vec::new(),
+            sent: BTreeMap::new(),
             hooks: Mutex::default(),
         })
     }
@@ -134,16 +138,23 @@ impl Tx {
     ///   was ignored. sqlx's own `commit` would return `Ok`.
     /// - [`Error::CommitUnknown`] if no answer came.
     /// - [`Error::ClaimLost`] if it is a handler's, and the message is no longer that handler's.
+    /// - [`Error::AlreadySettled`] if another of that handler's transactions has committed.
     pub async fn commit(self) -> Result<(), Error> {
         if self.state == State::Lost {
             return Err(Error::TransactionLost(None));
         }
         let alive = self.is_alive();
         to_the_end(async move {
-            self.outbox.store.commit(self.lease, alive).await?;
+            let committed = self.outbox.store.commit(self.lease, alive).await;
             if let Some(settlement) = self.settlement {
-                settlement.record(Ending::Committed);
+                if committed.is_ok() {
+                    settlement.record(Ending::Committed);
+                } else if settlement.ending() == Ending::Committed {
+                    return Err(Error::AlreadySettled);
+                }
             }
+            committed?;
+            self.sent.iter().for_each(|(topic, messages)| self.outbox.count(topic, *messages));
             Offers::deliver_all(self.offers);
             for hook in self.hooks.into_inner() {
                 if let Err(panic) = AssertUnwindSafe(hook).catch_unwind().await {

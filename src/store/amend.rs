@@ -3,7 +3,7 @@
 use sqlx::MySqlConnection;
 
 use super::error::within;
-use super::insert::{classify, probe};
+use super::insert::probe;
 use super::lease::DEADLINE;
 use super::rows::BY_ID;
 use super::sql::{NOW, execute, fetch, get, literal};
@@ -75,11 +75,10 @@ impl Store {
         probe(conn, 1).await?;
         let (candidates, mut outcome) = self.peek(topic, which).await?;
         for candidate in candidates {
-            let amended =
-                within(DEADLINE, self.amend_row(conn, candidate, due)).await.map_err(classify)?;
-            match amended {
-                Amended::InTime => return Ok(amended),
-                Amended::TooLate => outcome = amended,
+            let result = within(DEADLINE, self.amend_row(conn, candidate, due)).await;
+            match self.finish_write(conn, result).await? {
+                Amended::InTime => return Ok(Amended::InTime),
+                Amended::TooLate => outcome = Amended::TooLate,
                 Amended::NotFound => {}
             }
         }

@@ -23,7 +23,8 @@ pub(super) const UNTOUCHED: &str = "(status = 0 AND owner = 0 AND token = 0)";
 /// Below both of these, updating the messages costs no more.
 pub(crate) const LEAST_ROWS: usize = 20;
 const LEAST_BYTES: usize = 32 << 10;
-const LASTING: &str = "claimed_at < UTC_TIMESTAMP(6) - INTERVAL 500000 MICROSECOND";
+const LASTING: &str = "(claimed_at < UTC_TIMESTAMP(6) - INTERVAL 500000 MICROSECOND
+    OR claimed_at > UTC_TIMESTAMP(6) + INTERVAL 1 SECOND)";
 
 pub(super) fn pays(rows: &[Row]) -> bool {
     let bytes = || {

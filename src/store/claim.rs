@@ -1,10 +1,9 @@
 //! The compare-and-swap from pending to running.
 
 use std::collections::HashMap;
-use std::fmt::Display;
 use std::time::Duration;
 
-use sqlx::{AssertSqlSafe, MySqlConnection};
+use sqlx::MySqlConnection;
 
 use super::brief::{self, Owner};
 use super::failures::LAST_ERROR;
@@ -14,15 +13,15 @@ use super::rows::{self, BY_ID, Purpose, matching};
 use super::sql::{NOW, NOW_MICROS, execute, fetch, get, join, literal, text};
 use super::take::take;
 use super::{
-    Content, Counts, GroupId, Kind, Lane, Limits, Progress, Result, Row, RowId, Store, Terms,
-    Window,
+    Content, Counts, GroupId, GroupRef, Kind, Lane, Limits, Progress, Result, Row, RowId, Started,
+    Store, Terms, Window,
 };
 use crate::time::Micros;
 
 /// Who claims, and how.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) struct Claimant {
-    pub(crate) group: GroupId,
+    pub(crate) group: GroupRef,
     pub(crate) owner: u64,
     pub(crate) token: u64,
     /// The rows will run for long, so they leave their lane at once.
@@ -32,6 +31,9 @@ pub(crate) struct Claimant {
     pub(crate) limits: Limits,
     /// How many messages its handlers could start at once.
     pub(crate) idle: usize,
+    /// For a rate limit: how soon the messages will start if at all, and what earlier claims did.
+    pub(crate) starts_within: Duration,
+    pub(crate) started: Vec<Started>,
 }
 
 #[derive(Debug)]
@@ -39,8 +41,11 @@ pub(crate) enum Claimed {
     Won(Vec<Row>, Progress),
     /// The group is paused or removed, or the topic's new messages are not for it alone.
     Refused,
-    /// A limit allows nothing now. Ask again after this long.
-    Limited(Duration),
+    /// A limit allows nothing now. `reported` says that [`Claimant::started`] was recorded.
+    Limited {
+        wait: Duration,
+        reported: bool,
+    },
 }
 
 /// A committed message whose content is already in memory.
@@ -54,11 +59,11 @@ pub(crate) struct Offer {
 
 impl Claimant {
     fn owner(&self) -> Owner {
-        Owner { token: self.token, instance: self.owner, group: self.group }
+        Owner { token: self.token, instance: self.owner, group: self.group.id }
     }
 
     fn assignments(&self, kind: Kind) -> String {
-        let Self { owner, token, group: GroupId(group), .. } = self;
+        let (Self { owner, token, .. }, GroupId(group)) = (self, self.group.id);
         let fence = format!("owner = {owner}, token = {token}");
         match kind {
             Kind::Callback => format!("{fence}, stage = {}", Kind::Running),
@@ -77,16 +82,22 @@ impl Offer {
 
 /// The group is not paused or removed and, for new messages, is the topic's only one. It is evaluated
 /// after the rows were seen committed, so no group that came before them is missed.
-fn may_claim(group: impl Display, topic: impl Display, kind: Kind) -> String {
+fn may_claim(group: &GroupRef, kind: Kind) -> String {
     let quantifier = if kind == Kind::New { "MIN" } else { "MAX" };
+    let (ours, topic) = (group.row(), literal(&*group.topic));
     format!(
-        "(SELECT {quantifier}(g.id = {group} AND NOT {PAUSED}) FROM mq_group g WHERE g.topic = {topic} AND g.removed = 0)"
+        "(SELECT {quantifier}({ours} AND NOT {PAUSED}) FROM mq_group g WHERE g.topic = {topic} AND g.removed = 0)"
     )
 }
 
 impl Store {
     /// Claims the due rows of a lane, oldest first.
-    pub(crate) async fn claim(&self, lane: &Lane, window: Window, by: Claimant) -> Result<Claimed> {
+    pub(crate) async fn claim(
+        &self,
+        lane: &Lane,
+        window: Window,
+        by: &Claimant,
+    ) -> Result<Claimed> {
         self.work.run(|conn| Box::pin(claim(conn, lane, window, by))).await
     }
 
@@ -94,21 +105,17 @@ impl Store {
     /// and the database's time.
     pub(crate) async fn claim_offers(
         &self,
-        topic: &str,
         offers: Vec<Offer>,
-        by: Claimant,
+        by: &Claimant,
     ) -> Result<(Vec<Row>, Micros)> {
-        let won = match &offers[..] {
-            [offer] => self.work.run(|conn| Box::pin(claim_one(conn, topic, offer, by))).await?,
-            _ => self.work.run(|conn| Box::pin(claim_many(conn, topic, &offers, by))).await?,
-        };
-        let (mut due, now) = won;
+        let (mut due, now) =
+            self.work.run(|conn| Box::pin(claim_offers(conn, &offers, by))).await?;
         // Newest first: of two offers with one id, the later is the one that survived a failover.
         let claimed = offers.into_iter().rev().filter_map(|offer| {
             let sent_at = due.remove(&offer.id)?;
             Some(Row {
                 id: offer.row(),
-                group: by.group,
+                group: by.group.id,
                 counts: Counts::default(),
                 created_at: sent_at,
                 execute_at: sent_at,
@@ -128,38 +135,7 @@ impl Store {
 /// The due time of each message that was won, and the database's time.
 type Won = (HashMap<u64, Micros>, Micros);
 
-/// The usual hand-off, which decides the latency: prepared, and with its answer in the OK packet.
-async fn claim_one(
-    conn: &mut MySqlConnection,
-    topic: &str,
-    offer: &Offer,
-    by: Claimant,
-) -> Result<Won> {
-    let sql = format!(
-        "UPDATE {BY_ID} SET owner = ?, token = ?, stage = ?, group_id = ?, status = 1, updated_at = {NOW}
-        WHERE id = ? AND copy = 0 AND token = ? AND status = 0 AND lane = {new} AND execute_at <= {NOW}
-            AND LAST_INSERT_ID(lane_at) > 0 AND {allowed}",
-        new = Kind::New,
-        allowed = may_claim("?", "?", Kind::New),
-    );
-    let stage = if by.slow { Kind::Running } else { Kind::New };
-    let claim = sqlx::query(AssertSqlSafe(sql))
-        .bind(by.owner)
-        .bind(by.token)
-        .bind(stage as u8)
-        .bind(by.group.0);
-    let claim = claim.bind(offer.id).bind(offer.nonce).bind(by.group.0).bind(topic.as_bytes());
-    let result = claim.execute(conn).await?;
-    let due = Micros(result.last_insert_id().cast_signed());
-    Ok(((result.rows_affected() == 1).then_some((offer.id, due)).into_iter().collect(), due))
-}
-
-async fn claim_many(
-    conn: &mut MySqlConnection,
-    topic: &str,
-    offers: &[Offer],
-    by: Claimant,
-) -> Result<Won> {
+async fn claim_offers(conn: &mut MySqlConnection, offers: &[Offer], by: &Claimant) -> Result<Won> {
     let sends = offers.chunk_by(|a, b| a.nonce == b.nonce).filter_map(|send| {
         Some(format!("({} AND token = {})", matching(send.iter().map(Offer::row))?, send[0].nonce))
     });
@@ -172,7 +148,7 @@ async fn claim_many(
         set = by.assignments(Kind::New),
         sends = join(sends, " OR "),
         new = Kind::New,
-        allowed = may_claim(by.group.0, literal(topic), Kind::New),
+        allowed = may_claim(&by.group, Kind::New),
         token = by.token,
     );
     let mut won = Won::default();
@@ -187,25 +163,27 @@ async fn claim(
     conn: &mut MySqlConnection,
     lane: &Lane,
     mut window: Window,
-    by: Claimant,
+    by: &Claimant,
 ) -> Result<Claimed> {
     let mut permits = None;
     if by.limits.any() && lane.kind != Kind::Callback {
-        match begin_with_permits(conn, lane, by.group, by.limits, (by.idle, window.rows)).await? {
+        match begin_with_permits(conn, by, window.rows).await? {
             Ok(granted) => window.rows = permits.insert(granted).rows,
-            Err(wait) => return Ok(Claimed::Limited(wait)),
+            Err(refusal) => return Ok(refusal),
         }
     }
-    let (listed, mut progress, claims) = take(conn, lane, window, permits.is_some()).await?;
+    let (listed, mut progress, claims) =
+        take(conn, lane, window, permits.is_some(), by.owner).await?;
     let mut taken = rows::load(conn, listed, Purpose::Handle).await?;
     let Some(rows) = matching(taken.iter().map(|row| row.id)) else {
-        execute(conn, "COMMIT").await?;
+        let reports = permits.filter(|_| !by.started.is_empty()).map(|it| it.spend(0, by));
+        execute(conn, reports.unwrap_or_default() + "COMMIT").await?;
         return Ok(Claimed::Won(taken, progress));
     };
-    let guard = match lane.kind {
-        Kind::Callback => read_reasons(conn, &mut taken).await.map(|()| "TRUE".to_owned())?,
-        kind => may_claim(by.group.0, literal(&*lane.topic), kind),
-    };
+    if lane.kind == Kind::Callback {
+        read_reasons(conn, &mut taken).await?;
+    }
+    let guard = may_claim(&by.group, lane.kind);
     let update = if !by.slow && !by.transactional && brief::pays(&taken) {
         progress.crowded = true;
         claims.claim(lane, &taken, by.owner(), &guard)
@@ -220,11 +198,8 @@ async fn claim(
         None => execute(conn, format!("{update}; COMMIT")).await?,
         Some(permits) => {
             let won = execute(conn, update).await?;
-            execute(
-                conn,
-                format!("{}; COMMIT", permits.spend(if won > 0 { taken.len() } else { 0 })),
-            )
-            .await?;
+            execute(conn, permits.spend(if won > 0 { taken.len() } else { 0 }, by) + "COMMIT")
+                .await?;
             won
         }
     };

@@ -122,12 +122,13 @@ impl Connections {
     ) -> Result<T> {
         let _permit = self.permits.acquire().await;
         let generation = self.shared.generation.load(SeqCst);
-        let work = within(self.deadline, async {
+        // Boxed, or the futures of users' programs would nest past the compiler's limit.
+        let work = Box::pin(within(self.deadline, async {
             let mut conn = Conn(self.connection(generation).await?, []);
             let value = work(&mut conn).await?;
             self.idle.lock().push(Idle { conn: conn.0, since: Instant::now(), generation });
             Ok::<T, Error>(value)
-        });
+        }));
         // One slow statement is no outage. It is one if the server does not answer a ping either.
         let mut answers = false;
         let ping = async {

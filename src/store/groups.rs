@@ -1,9 +1,12 @@
 //! The consumer groups of each topic.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::MySqlConnection;
+use sqlx::mysql::MySqlRow;
 
 use super::sql::{execute, fetch, get, list, literal, text};
 use super::{Result, Store};
@@ -15,6 +18,45 @@ pub(crate) struct GroupId(pub(super) u32);
 impl GroupId {
     /// Of a row that is not assigned yet, and of the lanes that belong to a whole topic.
     pub(crate) const NONE: Self = Self(0);
+}
+
+/// A group as an instance remembers it. A restored dump can give the id to another group, so
+/// whatever acts for a group checks the names too.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct GroupRef {
+    pub(crate) id: GroupId,
+    pub(crate) topic: Arc<str>,
+    pub(crate) name: Arc<str>,
+}
+
+impl GroupRef {
+    /// A condition for its row `g` of `mq_group`.
+    pub(super) fn row(&self) -> String {
+        let (id, topic, name) = (self.id.0, literal(&*self.topic), literal(&*self.name));
+        format!("(g.id = {id} AND g.topic = {topic} AND g.name = {name})")
+    }
+
+    /// From three columns, beginning at `first`.
+    pub(super) fn read(row: &MySqlRow, first: usize) -> Result<Self> {
+        let (topic, name) = (text(row, first + 1)?.into(), text(row, first + 2)?.into());
+        Ok(Self { id: GroupId(get(row, first)?), topic, name })
+    }
+}
+
+impl fmt::Display for GroupRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "group {:?} of topic {:?}", self.name, self.topic)
+    }
+}
+
+/// What the database says of a [`GroupRef`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Current,
+    /// An operator removed it.
+    Removed,
+    /// Its id is gone or belongs to another group, so the tables have been replaced.
+    Stale,
 }
 
 #[derive(Clone, Debug)]
@@ -35,13 +77,40 @@ impl Store {
         self.work.run(|conn| Box::pin(named(conn, topic))).await
     }
 
-    /// Those of the groups that have been removed.
-    pub(crate) async fn removed_groups(&self, groups: &[GroupId]) -> Result<Vec<GroupId>> {
-        let ids = list(groups.iter().map(|group| group.0).chain([0]));
-        let sql = format!("SELECT id FROM mq_group WHERE id IN ({ids}) AND removed = 0");
+    /// The standing of each group, in their order.
+    pub(crate) async fn standings(&self, groups: &[&GroupRef]) -> Result<Vec<Standing>> {
+        let ids = list(groups.iter().map(|group| group.id.0).chain([0]));
+        let sql = format!("SELECT id, topic, name, removed > 0 FROM mq_group WHERE id IN ({ids})");
+        let mut found = HashMap::new();
+        for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
+            let removed = get::<u8>(&row, 3)? == 1;
+            let standing = if removed { Standing::Removed } else { Standing::Current };
+            found.insert(GroupRef::read(&row, 0)?, standing);
+        }
+        Ok(groups
+            .iter()
+            .map(|group| found.get(group).copied().unwrap_or(Standing::Stale))
+            .collect())
+    }
+
+    /// The names of the topic's groups that were removed, and have not been registered since.
+    pub(crate) async fn removed_names(&self, topic: &str) -> Result<HashSet<String>> {
+        let sql = format!(
+            "SELECT name FROM mq_group WHERE topic = {} GROUP BY name HAVING MIN(removed) > 0",
+            literal(topic)
+        );
         let rows = self.work.run(|conn| Box::pin(fetch(conn, sql))).await?;
-        let live = rows.iter().map(|row| get(row, 0)).collect::<Result<HashSet<u32>>>()?;
-        Ok(groups.iter().copied().filter(|group| !live.contains(&group.0)).collect())
+        rows.iter().map(|row| text(row, 0)).collect()
+    }
+
+    /// Whether each of these distinct topics has a group.
+    pub(crate) async fn all_have_groups(&self, topics: &[String]) -> Result<bool> {
+        let sql = format!(
+            "SELECT DISTINCT topic FROM mq_group WHERE removed = 0 AND topic IN ({})",
+            list(topics.iter().map(literal))
+        );
+        Ok(topics.is_empty()
+            || self.work.run(|conn| Box::pin(fetch(conn, sql))).await?.len() == topics.len())
     }
 
     /// Registers groups, all at once. Returns every group that the topic then has, oldest first.

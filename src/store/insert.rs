@@ -60,7 +60,8 @@ impl Store {
         let one_statement =
             drafts.len() <= 1 && !keyed && drafts.iter().all(|draft| send.apart(draft).is_none());
         if ours || one_statement {
-            return send.all(conn, drafts).await.map_err(classify);
+            let result = send.all(conn, drafts).await;
+            return self.finish_write(conn, result).await;
         }
         if !conn.is_in_transaction() {
             return Err(Error::InvalidInput(
@@ -82,6 +83,19 @@ impl Store {
         if result.is_err() {
             // Runs the undo now. After a deadlock it fails, and the caller should not meet that.
             let _ = within(DEADLINE, conn.ping()).await;
+        }
+        self.finish_write(conn, result).await
+    }
+
+    /// Takes the result of a write on the caller's connection.
+    pub(super) async fn finish_write<T>(
+        &self,
+        conn: &mut MySqlConnection,
+        result: Result<T>,
+    ) -> Result<T, Error> {
+        if result.as_ref().is_err_and(super::Error::is_read_only) {
+            // The server then hangs up when the transaction ends, so the pool drops the connection.
+            let _ = within(DEADLINE, execute(conn, "SET SESSION completion_type = 2")).await;
         }
         result.map_err(classify)
     }
@@ -105,7 +119,7 @@ pub(super) async fn probe(conn: &mut MySqlConnection, rows: usize) -> Result<u64
     })
 }
 
-pub(super) fn classify(error: super::Error) -> Error {
+fn classify(error: super::Error) -> Error {
     // A lock timeout undoes only its statement, unless the server is set to do more.
     let timeout = error.number() == Some(1205);
     if (error.is_conflict() && !timeout) || error.is_disconnect() {

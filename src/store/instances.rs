@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use super::sql::{NOW, execute, fetch, get, list, literal, micros};
+use super::sql::{NOW, execute, fetch, get, list, literal, micros, text};
 use super::writers::{THIS_SERVER, elsewhere};
-use super::{Counts, Fence, GroupId, Kind, Result, Rivals, Store};
+use super::{Counts, Fence, GroupId, GroupRef, Kind, Result, Rivals, Store};
 use crate::time::Micros;
 
 /// A claimed row that may have nobody working on it.
 #[derive(Debug)]
 pub(crate) struct Stray {
     pub(crate) fence: Fence,
-    pub(crate) group: GroupId,
+    pub(crate) group: GroupRef,
     pub(crate) owner: u64,
     pub(crate) counts: Counts,
     pub(crate) execute_at: Micros,
@@ -19,6 +19,33 @@ pub(crate) struct Stray {
     pub(crate) ordered: bool,
     /// The claim is for its dead-letter callback.
     pub(crate) dead: bool,
+}
+
+/// An instance's last heartbeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Heartbeat {
+    pub(crate) instance: u64,
+    /// Changes with each beat, and is never compared with a clock. `None` if there is no row.
+    pub(crate) stamp: Option<Micros>,
+    /// The silence after which the instance has given up its claims.
+    pub(crate) timeout: Option<Duration>,
+    /// It has claims in the groups that were asked about.
+    pub(crate) has_claims: bool,
+}
+
+const STAMP: &str = "TIMESTAMPDIFF(MICROSECOND, TIMESTAMP'1970-01-01 00:00:00', i.expires_at)";
+
+/// `FROM` and `WHERE` for the claims in these groups, apart from those that `instance` holds.
+fn claims(groups: &[GroupId], instance: u64, held: &[u64]) -> String {
+    format!(
+        "FROM mq_group g STRAIGHT_JOIN mq_message m FORCE INDEX (by_lane)
+            ON m.topic = g.topic AND m.lane = g.id * 16 + {running}
+        LEFT JOIN mq_instance i ON i.id = m.owner
+        WHERE g.id IN ({groups}) AND (m.owner <> {instance} OR m.token NOT IN ({held}))",
+        running = Kind::Running,
+        groups = list(groups.iter().map(|group| group.0).chain([0])),
+        held = list(held.iter().chain([&0])),
+    )
 }
 
 /// What one group did in one instance since the last heartbeat.
@@ -51,7 +78,6 @@ impl Store {
     /// Writes a heartbeat, and shows `rivals` those that went through other servers.
     pub(crate) async fn beat(
         &self,
-        instance: u64,
         groups: &[GroupId],
         lasts: Duration,
         rivals: &mut Rivals,
@@ -59,10 +85,12 @@ impl Store {
         let host: String = gethostname::gethostname().to_string_lossy().chars().take(255).collect();
         let expiry = format!("{NOW} + INTERVAL {} MICROSECOND", Micros::span(lasts));
         let sql = format!(
-            "INSERT INTO mq_instance (id, host, pid, server, group_ids, expires_at)
-            VALUES ({instance}, {host}, {pid}, {THIS_SERVER}, '[{groups}]', {expiry})
+            "INSERT INTO mq_instance (id, host, pid, server, group_ids, expires_at, timeout_ms)
+            VALUES ({instance}, {host}, {pid}, {THIS_SERVER}, '[{groups}]', {expiry}, {timeout})
             ON DUPLICATE KEY UPDATE server = VALUES(server), group_ids = VALUES(group_ids), expires_at = {expiry};
             {elsewhere}",
+            instance = self.instance,
+            timeout = lasts.as_millis(),
             elsewhere = elsewhere(),
             groups = list(groups.iter().map(|group| group.0)),
             host = literal(host),
@@ -75,41 +103,76 @@ impl Store {
         Err(super::Error::SecondWriter(complaint))
     }
 
-    pub(crate) async fn retire(&self, instance: u64) -> Result<()> {
-        let sql = format!("DELETE FROM mq_instance WHERE id = {instance}");
-        self.heartbeat.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+    /// Must run on the runtime that wrote the heartbeats.
+    pub(crate) async fn close_heartbeat(&self) {
+        self.heartbeat.close_idle().await;
     }
 
-    /// Claims in these groups that `instance` does not hold by one of `held` tokens: its own, and,
-    /// if `others`, those of any owner without a live heartbeat.
+    pub(crate) async fn retire(&self) -> Result<()> {
+        let sql = format!("DELETE FROM mq_instance WHERE id = {}", self.instance);
+        self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+    }
+
+    /// The other instances that have a heartbeat, each with the groups that it runs.
+    pub(crate) async fn peers(&self) -> Result<Vec<(u64, Vec<GroupId>)>> {
+        let sql = format!("SELECT id, group_ids FROM mq_instance WHERE id <> {}", self.instance);
+        let read = |row| {
+            let groups: Vec<u32> = serde_json::from_str(&text(row, 1)?).unwrap_or_default();
+            Ok((get(row, 0)?, groups.into_iter().map(GroupId).collect()))
+        };
+        self.work.run(|conn| Box::pin(fetch(conn, sql))).await?.iter().map(read).collect()
+    }
+
+    /// Every instance that has a row, or a claim in these groups. Claims by `held` tokens are left out.
+    pub(crate) async fn heartbeats(
+        &self,
+        groups: &[GroupId],
+        held: &[u64],
+    ) -> Result<Vec<Heartbeat>> {
+        let sql = format!(
+            "SELECT i.id, {STAMP}, i.timeout_ms, 0 FROM mq_instance i
+            UNION SELECT m.owner, {STAMP}, i.timeout_ms, 1 {}",
+            claims(groups, self.instance, held)
+        );
+        let read = |row| {
+            Ok(Heartbeat {
+                instance: get(row, 0)?,
+                stamp: get::<Option<i64>>(row, 1)?.map(Micros),
+                timeout: get::<Option<u64>>(row, 2)?.map(Duration::from_millis),
+                has_claims: get::<u8>(row, 3)? == 1,
+            })
+        };
+        self.work.run(|conn| Box::pin(fetch(conn, sql))).await?.iter().map(read).collect()
+    }
+
+    /// Claims in these groups that nobody works on: our own, unless their token is `held`, and
+    /// those of `silent` instances that have not beaten since.
     pub(crate) async fn strays(
         &self,
         groups: &[GroupId],
-        instance: u64,
         held: &[u64],
-        others: bool,
+        silent: &[Heartbeat],
         limit: usize,
     ) -> Result<Vec<Stray>> {
+        let still_silent = silent.iter().map(|Heartbeat { instance, stamp, .. }| {
+            let stamp = stamp.map_or("NULL".into(), |stamp| stamp.0.to_string());
+            format!(" OR (m.owner = {instance} AND {STAMP} <=> {stamp})")
+        });
         let sql = format!(
             "SELECT m.id, m.copy, m.token, m.group_id, m.owner, {due}, m.size, m.status = 3, m.holds_key,
-                {counts}
-            FROM mq_group g STRAIGHT_JOIN mq_message m FORCE INDEX (by_lane)
-                ON m.topic = g.topic AND m.lane = g.id * 16 + {running}
-            LEFT JOIN mq_instance i ON i.id = m.owner AND i.expires_at > {NOW}
-            WHERE g.id IN ({groups})
-                AND IF(m.owner = {instance}, m.token NOT IN ({held}), {others} AND i.id IS NULL)
-            LIMIT {limit}",
+                {counts}, g.id, g.topic, g.name
+            {claims} AND (m.owner = {instance} {silent}) LIMIT {limit}",
             due = micros("m.execute_at"),
             counts = Counts::COLUMNS,
-            running = Kind::Running,
-            groups = list(groups.iter().map(|group| group.0).chain([0])),
-            held = list(held.iter().chain([&0])),
+            claims = claims(groups, self.instance, held),
+            instance = self.instance,
+            silent = still_silent.collect::<String>(),
         );
         let rows = self.work.run(|conn| Box::pin(fetch(conn, sql))).await?;
         let read = |row| {
             Ok(Stray {
                 fence: Fence::read(row)?,
-                group: GroupId(get(row, 3)?),
+                group: GroupRef::read(row, 12)?,
                 owner: get(row, 4)?,
                 execute_at: Micros(get(row, 5)?),
                 bytes: get::<u32>(row, 6)? as usize,

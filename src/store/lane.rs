@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use sqlx::mysql::MySqlRow;
 
+use super::failures::not_declined_by;
 use super::sql::{get, literal};
 use super::{GroupId, Result};
 use crate::Priority;
@@ -12,8 +13,12 @@ use crate::time::Micros;
 
 /// A quick claim leaves its rows in their lane. Any that run longer than this are in the way, and
 /// whoever meets them moves them to [`Kind::Running`].
-pub(super) const LINGERING: &str =
-    "(status = 1 AND updated_at < UTC_TIMESTAMP(6) - INTERVAL 1 SECOND)";
+pub(super) const LINGERING: &str = "(status = 1 AND updated_at NOT BETWEEN UTC_TIMESTAMP(6) - INTERVAL 1 SECOND AND UTC_TIMESTAMP(6) + INTERVAL 1 SECOND)";
+
+/// Of the rows in a lane, those that `instance` has anything to do with.
+pub(super) fn claimable(instance: u64) -> String {
+    format!("((status <> 1 OR {LINGERING}) AND {})", not_declined_by(instance))
+}
 
 /// Zero, to add to what a `LIMIT 1` subquery selects. MySQL reads a hundred rows ahead for it, at
 /// twenty times the cost, unless the row has a TEXT column in use.

@@ -180,7 +180,8 @@ async fn roll_back(
 ) -> Result<()> {
     let asked = i64::from(fastrand::u32(1..));
     let restore = if settling { "SET autocommit = 1;" } else { "" };
-    let sql = format!("ROLLBACK; {restore} SELECT {asked}");
+    // A reader such as Aurora's lets a transaction begin and refuses its writes. It echoes wrongly.
+    let sql = format!("ROLLBACK; {restore} SELECT {asked} + @@innodb_read_only");
     let echo = async {
         match fetch_and_last::<i64>(&mut tx, &sql).await {
             // The error of a dropped query, which sqlx reports without having sent ours.

@@ -28,6 +28,7 @@ mod payloads;
 mod pins;
 mod problems;
 mod purge;
+mod rate;
 mod rewrite;
 mod route;
 mod rows;
@@ -67,11 +68,13 @@ pub(crate) use draft::{Draft, Due};
 pub(crate) use error::{Error, Result};
 pub(crate) use expiry::EXPIRED;
 pub(crate) use flow::Limits;
-pub(crate) use groups::GroupId;
+pub(crate) use groups::{GroupId, GroupRef, Standing};
 pub(crate) use insert::Guard;
-pub(crate) use instances::{Stray, Tally};
+pub(crate) use instances::{Heartbeat, Stray, Tally};
 pub(crate) use lane::{Kind, Lane, Position};
 pub(crate) use lease::{Lease, Settles};
+pub(crate) use order::Key;
+pub(crate) use rate::Started;
 pub(crate) use rewrite::{Next, Rewrite};
 pub(crate) use route::Routed;
 pub(crate) use rows::{Content, Counts, Row, RowId, Terms};
@@ -95,6 +98,8 @@ const ADMIN_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(crate) struct Store {
+    /// Random, so that each start of a process is a new instance.
+    pub(crate) instance: u64,
     pool: MySqlPool,
     server: Server,
     work: Connections,
@@ -104,6 +109,11 @@ pub(crate) struct Store {
     /// Until then, the pool may hold connections to a former primary.
     doubt_until: Mutex<Instant>,
     pressure: spares::Pressure,
+}
+
+/// 62 random bits. Other languages' drivers are happier below 2^63.
+pub(crate) fn random_id() -> u64 {
+    uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 2)
 }
 
 impl Store {
@@ -117,6 +127,7 @@ impl Store {
         let heartbeat = work.sibling((stuck_timeout / 3).max(Duration::from_secs(1)));
         let admin = Connections::new(&pool, &server, ADMIN_PATIENCE, ADMIN_CONNECTIONS);
         let store = Self {
+            instance: random_id(),
             admin,
             pool,
             server,
@@ -126,7 +137,6 @@ impl Store {
             pressure: Default::default(),
         };
         store.check_one_writer().await?;
-        server::check_autocommit(&store.pool).await?;
         Ok(store)
     }
 
@@ -147,6 +157,6 @@ impl Store {
 
     /// Closes the connections that are not in use. Later calls open new ones.
     pub(crate) async fn disconnect(&self) {
-        tokio::join!(self.work.close_idle(), self.heartbeat.close_idle(), self.admin.close_idle());
+        tokio::join!(self.work.close_idle(), self.admin.close_idle());
     }
 }

@@ -73,7 +73,8 @@ impl Store {
             .run(|conn| {
                 Box::pin(async move {
                     let window = window.shared_by(groups::of_topic(conn, &lane.topic).await?.len());
-                    let (listed, progress, _) = take(conn, lane, window, false).await?;
+                    let (listed, progress, _) =
+                        take(conn, lane, window, false, self.instance).await?;
                     let rows = rows::load(conn, listed, rows::Purpose::Copy).await?;
                     // Read after the rows, so no group that came before their commit is missed.
                     let groups = groups::of_topic(conn, &lane.topic).await?;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
-use super::lane::{FINISHED, LINGERING, ONE_ROW, STOP_AT_END};
+use super::lane::{FINISHED, ONE_ROW, STOP_AT_END, claimable};
 use super::sql::{NOW_MICROS, fetch, get, join, with_json};
 use super::{Lane, Position, Result, Store};
 use crate::time::Micros;
@@ -23,16 +23,17 @@ impl Store {
     ///
     /// After the lanes comes a time for each of `topics` that has anything unfinished.
     pub(crate) async fn scan_heads(&self, lanes: &[&Lane], topics: &[&str]) -> Result<Firsts> {
-        let claimable = format!("(status <> 1 OR {LINGERING})");
+        let claimable = claimable(self.instance);
         self.work.run(|conn| Box::pin(heads(conn, lanes, topics, &claimable))).await
     }
 
     /// Cheap however many dead entries there are, but blind to what lies before each floor.
     pub(crate) async fn scan_from(&self, lanes: &[(&Lane, Micros)]) -> Result<Firsts> {
+        let claimable = claimable(self.instance);
         let probes = lanes.iter().enumerate().map(|(index, (lane, floor))| {
             format!(
                 "SELECT {index}, {NOW_MICROS}, (SELECT {STOP_AT_END} lane_at + {ONE_ROW} {entries}
-                AND (status <> 1 OR {LINGERING}) ORDER BY lane_at, id LIMIT 1)",
+                AND {claimable} ORDER BY lane_at, id LIMIT 1)",
                 entries = lane.entries(Position::at(*floor)),
             )
         });

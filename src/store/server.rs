@@ -1,18 +1,12 @@
 //! Which servers and settings keep the promises.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use sqlx::{MySqlConnection, MySqlPool};
-use tokio::time::timeout;
 
-use super::error::within;
-use super::lease::DEADLINE;
-use super::sql::{fetch, fetch_and_last, text};
+use super::sql::{fetch, get, text};
 use crate::Error;
-use crate::finish::to_the_end;
 
-const POOL_PATIENCE: Duration = Duration::from_secs(1);
 const LEAST_PACKET_BYTES: usize = 1 << 20;
 /// Room in a packet for the headers, keys and framing beside a payload.
 const PACKET_MARGIN_BYTES: usize = 64 << 10;
@@ -115,19 +109,35 @@ impl Server {
     }
 }
 
-/// With autocommit off, a new transaction follows a deadlock unseen, and the probe for that passes.
-pub(super) async fn check_autocommit(pool: &MySqlPool) -> Result<(), Error> {
-    // It must be the pool's own session, and a busy pool must not keep the queue from starting.
-    let Ok(Ok(mut conn)) = timeout(POOL_PATIENCE, pool.acquire()).await else { return Ok(()) };
-    let ask = async move { fetch_and_last::<u8>(&mut conn, "SELECT @@autocommit").await };
-    if within(DEADLINE, to_the_end(ask)).await?.1 == 1 {
-        return Ok(());
+/// Checks a session that the pool's hooks have set up, against one of ours, which has had none.
+pub(super) async fn check_pool(pool: &MySqlPool, ours: &mut MySqlConnection) -> Result<(), Error> {
+    const SESSION: &str = "SELECT DATABASE(), @@autocommit";
+    // A pool of our own with the same hooks, so that a busy one cannot keep the queue from starting.
+    let options = pool.options().clone().min_connections(0).max_connections(1);
+    let twin = options.connect_lazy_with((*pool.connect_options()).clone());
+    // Twice, because `before_acquire` runs only for a connection that has been idle.
+    drop(twin.acquire().await?);
+    let theirs = fetch(&mut *twin.acquire().await?, SESSION).await?;
+    twin.close().await;
+    for (theirs, ours) in theirs.iter().zip(&fetch(ours, SESSION).await?) {
+        let (used, named) = (text(theirs, 0)?, text(ours, 0)?);
+        if used != named {
+            return Err(Error::Unsupported(format!(
+                "the pool's connections switch to database {used:?}, but the queue's own stay in \
+                {named:?}: name {used:?} in the pool's URL"
+            )));
+        }
+        // A new transaction would follow a deadlock unseen, and the probe for that would pass.
+        if get::<u8>(theirs, 1)? == 0 {
+            return Err(Error::Unsupported(
+                "the pool's connections have autocommit off, so a transaction that the server has \
+                rolled back cannot be noticed: set autocommit = 1 on the server, or in the pool's \
+                `after_connect`"
+                    .into(),
+            ));
+        }
     }
-    Err(Error::Unsupported(
-        "the pool's connections have autocommit off, so a transaction that the server has rolled \
-        back cannot be noticed: set autocommit = 1 on the server, or in the pool's `after_connect`"
-            .into(),
-    ))
+    Ok(())
 }
 
 fn check_version(version: &str) -> Result<(), String> {

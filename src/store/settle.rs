@@ -9,7 +9,7 @@ use super::brief::{self, Brief, Owner, UNWRITTEN};
 use super::handover::{Successor, promote_after};
 use super::rows::{self, BY_ID, matching};
 use super::sql::{NOW_MICROS, execute, fetch_and_last, get};
-use super::{GroupId, Result, Rewrite, RowId, Store, rewrite};
+use super::{GroupId, Result, Rewrite, RowId, Store};
 use crate::time::Micros;
 
 /// A handler or a dead-letter callback has the row.
@@ -59,8 +59,7 @@ impl Store {
         fences: &[Fence],
         decide: impl Fn(usize) -> Change + Send,
     ) -> Result<Settled> {
-        let max_bytes = self.server.batch_bytes();
-        self.work.run(|conn| Box::pin(settle(conn, fences, decide, max_bytes))).await
+        self.work.run(|conn| Box::pin(settle(self, conn, fences, decide))).await
     }
 
     /// Those of the claims that someone has taken away.
@@ -136,14 +135,15 @@ impl<'a> Writes<'a> {
     /// Returns the rows that passed their ordering key on.
     async fn commit(
         mut self,
+        store: &Store,
         conn: &mut MySqlConnection,
         brief: &[Brief],
-        max_bytes: usize,
+        now: Micros,
     ) -> Result<HashMap<RowId, Micros>> {
         for (owner, rows) in self.unwritten {
             rows::update(conn, &owner.assignments(), rows).await?;
         }
-        rewrite::apply(conn, &self.rewrites, max_bytes).await?;
+        store.rewrite(conn, &self.rewrites, now).await?;
 
         let mut passed_on = HashMap::new();
         for passing in promote_after(conn, self.done_in_order.clone()).await? {
@@ -170,10 +170,10 @@ impl<'a> Writes<'a> {
 }
 
 async fn settle(
+    store: &Store,
     conn: &mut MySqlConnection,
     claims: &[Fence],
     decide: impl Fn(usize) -> Change,
-    max_bytes: usize,
 ) -> Result<Settled> {
     let all = matching(claims.iter().map(|fence| fence.row)).unwrap_or("FALSE".into());
     let token = format!("IF(status = 0, {NO_TOKEN}, token)");
@@ -203,6 +203,6 @@ async fn settle(
     let unlocked = rows::read(conn, &token, skipped.iter().map(|fence| fence.row), &held).await?;
     let still = Found { rows: fences(&unlocked)?, brief: &brief };
     let locked = skipped.into_iter().filter(|fence| still.holds(fence)).collect();
-    let passed_on = writes.commit(conn, &brief, max_bytes).await?;
+    let passed_on = writes.commit(store, conn, &brief, Micros(now)).await?;
     Ok(Settled { now: Micros(now), written, passed_on, locked })
 }

@@ -8,7 +8,7 @@ use sqlx::{MySqlConnection, Row as _};
 
 use super::brief::claimed_among;
 use super::expiry::close_expired;
-use super::lane::{LINGERING, STOP_AT_END};
+use super::lane::{LINGERING, STOP_AT_END, claimable};
 use super::rows::{self, BY_ID, Listed, details, ids, lock, matching, update};
 use super::sql::{NOW_MICROS, fetch, fetch_and_last, get};
 use super::stretches::{Stretches, YOUNG};
@@ -67,6 +67,7 @@ pub(super) async fn take(
     lane: &Lane,
     window: Window,
     begun: bool,
+    instance: u64,
 ) -> Result<(Vec<Listed>, Progress, Stretches)> {
     let mut ahead = Stretches::default();
     if window.crowded {
@@ -88,7 +89,7 @@ pub(super) async fn take(
         let last = seen.last().filter(|_| seen.len() == limit);
         let next = last.map(|row| Position::read(row, 2, 0)).transpose()?.map(Position::next);
         let (listed, claims) =
-            lock_due(conn, lane, ids(&seen)?, window.bytes / limit.max(1)).await?;
+            lock_due(conn, lane, ids(&seen)?, window.bytes / limit.max(1), instance).await?;
         match next {
             Some(next) if listed.is_empty() && limit < LONGEST_LOOK => {
                 (begin, from, limit) = ("", next, (limit * 4).min(LONGEST_LOOK))
@@ -130,11 +131,13 @@ async fn lock_due(
     lane: &Lane,
     seen: Vec<RowId>,
     inline_bytes: usize,
+    instance: u64,
 ) -> Result<(Vec<Listed>, Stretches)> {
     let Some(seen) = matching(seen) else { return Ok(Default::default()) };
     let sql = format!(
         "SELECT id, copy, {columns} FROM {BY_ID} WHERE {seen} AND lane = {number}
-        AND lane_at <= {NOW_MICROS} AND (status <> 1 OR {LINGERING}) FOR UPDATE SKIP LOCKED; {claims}",
+        AND lane_at <= {NOW_MICROS} AND {claimable} FOR UPDATE SKIP LOCKED; {claims}",
+        claimable = claimable(instance),
         columns = details(inline_bytes),
         number = lane.number(),
         claims = Stretches::select(lane),

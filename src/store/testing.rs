@@ -113,7 +113,7 @@ impl Store {
                 WHEN lane = {handover} THEN 'has its key to pass on'
                 WHEN execute_at > {NOW} THEN NULL
                 WHEN status = 0 AND stage <> {waiting} AND NOT {PAUSED} THEN 'is due'
-                WHEN status = 3 AND callbacks_left > 0 AND g.id IN ({calling}) THEN 'is in its callback' END
+                WHEN status = 3 AND callbacks_left > 0 AND g.id IN ({calling}) AND NOT {PAUSED} THEN 'is in its callback' END
             FROM mq_group g JOIN mq_message m ON m.topic = g.topic AND m.group_id IN (0, g.id)
             WHERE g.id IN ({all}) ORDER BY m.id, g.id",
             handover = Kind::Handover,

@@ -10,6 +10,7 @@ pub(crate) struct GroupMetrics {
     done: Counter,
     failed: Counter,
     dead: Counter,
+    callbacks_given_up: Counter,
     lag: Histogram,
     handler: Histogram,
 }
@@ -21,6 +22,7 @@ impl GroupMetrics {
             done: counter!("reliable_mq_done_total", &labels),
             failed: counter!("reliable_mq_failed_total", &labels),
             dead: counter!("reliable_mq_dead_total", &labels),
+            callbacks_given_up: counter!("reliable_mq_callbacks_given_up_total", &labels),
             lag: histogram!("reliable_mq_lag_seconds", &labels),
             handler: histogram!("reliable_mq_handler_seconds", &labels),
         }
@@ -38,9 +40,16 @@ impl GroupMetrics {
         self.done.increment(1);
     }
 
-    pub(crate) fn failed(&self, dead: bool) {
+    pub(crate) fn failed(&self) {
         self.failed.increment(1);
-        self.dead.increment(dead.into());
+    }
+
+    pub(crate) fn died(&self) {
+        self.dead.increment(1);
+    }
+
+    pub(crate) fn gave_up_callback(&self) {
+        self.callbacks_given_up.increment(1);
     }
 }
 

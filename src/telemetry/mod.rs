@@ -24,7 +24,9 @@ mod no_metrics {
         pub(crate) fn started(&self, _lag: Duration) {}
         pub(crate) fn handled(&self, _took: Duration) {}
         pub(crate) fn done(&self) {}
-        pub(crate) fn failed(&self, _dead: bool) {}
+        pub(crate) fn failed(&self) {}
+        pub(crate) fn died(&self) {}
+        pub(crate) fn gave_up_callback(&self) {}
     }
 
     pub(crate) fn sent(_topic: &str, _messages: usize) {}

@@ -85,9 +85,9 @@ impl From<Result<(), Failure>> for Handled {
     fn from(result: Result<(), Failure>) -> Self {
         match result {
             Ok(()) => Self::Done,
-            Err(Failure { kind: Kind::Retry, reason }) => Self::Retry(reason),
+            Err(Failure { kind: Kind::Retry | Kind::Undecodable, reason }) => Self::Retry(reason),
             Err(Failure { kind: Kind::Permanent, reason }) => Self::Dead(reason),
-            Err(Failure { kind: Kind::Postpone { delay, .. }, .. }) => Self::Postponed(delay),
+            Err(Failure { kind: Kind::Postpone { delay }, .. }) => Self::Postponed(delay),
         }
     }
 }

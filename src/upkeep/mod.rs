@@ -1,16 +1,39 @@
 //! Background work that keeps the queue sound: the heartbeat, the stuck-message reset and the purge.
 
 mod heartbeat;
+mod liveness;
 mod purge;
 mod report;
 mod stuck;
+mod unconsumed;
+mod watchdog;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::consume::Subscriptions;
+use crate::consume::{Instance, Subscriptions};
+use crate::runner::Task;
+
+/// How long a shutdown waits for a heartbeat that is being written.
+const LAST_BEAT: Duration = Duration::from_secs(1);
+
+/// How often the slower loops come round.
+fn pace(instance: &Instance) -> Duration {
+    instance.config.heartbeat().min(Duration::from_secs(3))
+}
+
+fn repeat<T: Task>(
+    instance: &Instance,
+    name: &'static str,
+    task: T,
+) -> impl Future<Output = ()> + use<T> {
+    let runner = instance.monitor.runner(name, "");
+    async move { runner.run(task).await }
+}
 
 /// Runs a queue's loops until `shutdown` is cancelled or the queue is dropped with no subscription.
 pub(crate) fn run(
@@ -23,6 +46,8 @@ pub(crate) fn run(
     async move {
         let mut loops = JoinSet::new();
         loops.spawn(purge::run(instance.clone()));
+        let unconsumed = unconsumed::Unconsumed::new(instance.clone());
+        loops.spawn(repeat(&instance, "unconsumed topics", unconsumed));
         tokio::select! {
             _ = consuming.wait_for(|consuming| *consuming) => {}
             () = shutdown.cancelled() => {}
@@ -31,11 +56,19 @@ pub(crate) fn run(
             return;
         };
         let consumed = *consuming.borrow();
+        let (mut beating, stop_beating) = (JoinSet::new(), CancellationToken::new());
         if consumed {
             let contact = Arc::new(heartbeat::Contact::default());
-            loops.spawn(heartbeat::run(subscriptions.clone(), contact.clone()));
-            loops.spawn(report::run(subscriptions.clone()));
-            loops.spawn(stuck::run(subscriptions.clone(), contact));
+            beating.spawn(heartbeat::run(
+                subscriptions.clone(),
+                contact.clone(),
+                stop_beating.clone(),
+            ));
+            let reset = stuck::Reset::new(subscriptions.clone(), contact);
+            loops.spawn(repeat(&instance, "stuck-message reset", reset));
+            loops.spawn(repeat(&instance, "watchdog", watchdog::Watchdog(instance.clone())));
+            loops.spawn(repeat(&instance, "statistics", report::Statistics(instance.clone())));
+            loops.spawn(repeat(&instance, "groups", report::Groups(subscriptions.clone())));
             loops.spawn(instance.clone().scan());
             loops.spawn(instance.clone().settle());
         }
@@ -43,12 +76,15 @@ pub(crate) fn run(
         shutdown.cancelled().await;
         subscriptions.end_all().await;
         let clean = instance.tokens.is_empty();
+        stop_beating.cancel();
         loops.shutdown().await;
         instance.close();
+        instance.meters.flush_logs();
+        let _ = timeout(LAST_BEAT, beating.join_all()).await;
         // With claims left, the heartbeat runs out instead: their handlers may still be at work.
         if consumed && clean {
-            let _ = report::flush(&instance).await;
-            let _ = instance.store.retire(instance.id).await;
+            let _ = report::write_tallies(&instance).await;
+            let _ = instance.store.retire().await;
         }
         instance.store.disconnect().await;
     }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use crate::consume::Instance;
-use crate::store::{self, Store};
+use crate::runner::Task;
+use crate::store::{self, Key, Store};
 
 const BATCH_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 8 << 20;
@@ -15,26 +16,41 @@ const BATCH_BYTES: usize = 8 << 20;
 const FIRST_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) async fn run(instance: Arc<Instance>) {
-    let (store, interval) = (&instance.store, instance.config.purge_interval);
-    let runner = instance.monitor.runner("purge", "");
-    let mut swept_to = None;
-    sleep(FIRST_AFTER.min(interval)).await;
-    loop {
-        runner.attempt(purge(store)).await;
-        runner.attempt(store.forget_old()).await;
-        runner.attempt(store.finish_removals()).await;
-        if let Some(next) = runner.attempt(store.sweep_keys(swept_to.as_ref())).await {
-            swept_to = next;
-        }
-        sleep(interval).await;
+    sleep(FIRST_AFTER.min(instance.config.purge_interval)).await;
+    instance.monitor.runner("purge", "").run(Purge { instance: &instance, swept_to: None }).await;
+}
+
+struct Purge<'a> {
+    instance: &'a Instance,
+    swept_to: Option<Key>,
+}
+
+impl Task for Purge<'_> {
+    type Error = store::Error;
+
+    /// A part that fails does not keep the later ones from their turn.
+    async fn run_once(&mut self) -> store::Result<()> {
+        let store = &self.instance.store;
+        let result = purge(store).await.and(store.forget_old().await);
+        let result = result.and(store.finish_removals().await);
+        self.swept_to = store.sweep_keys(self.swept_to.as_ref()).await?;
+        result
+    }
+
+    async fn wait(&mut self) {
+        sleep(self.instance.config.purge_interval).await;
     }
 }
 
-/// Takes the groups in turn, so that a huge one does not keep the others waiting.
+/// Takes the groups in turn, so that a huge or failing one does not keep the others waiting.
 async fn purge(store: &Store) -> store::Result<()> {
-    let mut lanes = VecDeque::from(store.purgeable().await?);
+    let (mut lanes, mut result) = (VecDeque::from(store.purgeable().await?), Ok(()));
     while let Some(lane) = lanes.pop_front() {
-        lanes.extend(store.purge(lane, BATCH_ROWS, BATCH_BYTES).await?);
+        match store.purge(lane, BATCH_ROWS, BATCH_BYTES).await {
+            Ok(rest) => lanes.extend(rest),
+            Err(error) if error.is_outage() => return Err(error),
+            Err(error) => result = Err(error),
+        }
     }
-    Ok(())
+    result
 }

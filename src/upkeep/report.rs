@@ -1,27 +1,51 @@
-//! At the pace of the heartbeat: writing statistics, and noticing groups that were removed.
+//! Writing statistics and logging dead letters, and checking that our groups still exist.
 
 use std::sync::Arc;
 
-use crate::consume::{Instance, Subscriptions};
-use crate::store::{self, GroupId};
+use tokio::time::sleep;
 
-pub(super) async fn run(subscriptions: Arc<Subscriptions>) {
-    let instance = &subscriptions.instance;
-    let runner = instance.monitor.runner("statistics", "");
-    loop {
-        tokio::time::sleep(instance.config.heartbeat()).await;
-        runner.attempt(flush(instance)).await;
-        let by_group = subscriptions.by_group();
-        let groups: Vec<GroupId> = by_group.keys().copied().collect();
-        let removed = runner.attempt(instance.store.removed_groups(&groups)).await;
-        for subscription in removed.iter().flatten().filter_map(|group| by_group.get(group)) {
-            subscriptions.end_removed(subscription);
-        }
+use crate::consume::{Instance, Subscriptions};
+use crate::runner::Task;
+use crate::store::{self, Standing};
+
+pub(super) struct Statistics(pub(super) Arc<Instance>);
+
+impl Task for Statistics {
+    type Error = store::Error;
+
+    async fn run_once(&mut self) -> store::Result<()> {
+        self.0.meters.flush_logs();
+        write_tallies(&self.0).await
+    }
+
+    async fn wait(&mut self) {
+        sleep(super::pace(&self.0)).await;
     }
 }
 
 /// Counts that cannot be written are dropped, which is why the statistics are approximate.
-pub(super) async fn flush(instance: &Instance) -> store::Result<()> {
+pub(super) async fn write_tallies(instance: &Instance) -> store::Result<()> {
     let tallies = instance.meters.take();
+    if tallies.is_empty() {
+        return Ok(());
+    }
+    let groups: Vec<_> = tallies.iter().map(|(group, _)| group).collect();
+    let standings = instance.store.standings(&groups).await?;
+    let current = tallies.iter().zip(standings).filter(|(_, it)| *it == Standing::Current);
+    let tallies: Vec<_> = current.map(|((group, tally), _)| (group.id, *tally)).collect();
     if tallies.is_empty() { Ok(()) } else { instance.store.add_tallies(&tallies).await }
+}
+
+pub(super) struct Groups(pub(super) Arc<Subscriptions>);
+
+impl Task for Groups {
+    type Error = store::Error;
+
+    async fn run_once(&mut self) -> store::Result<()> {
+        self.0.check_groups().await
+    }
+
+    async fn wait(&mut self) {
+        sleep(super::pace(&self.0.instance)).await;
+    }
 }

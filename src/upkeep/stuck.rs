@@ -1,81 +1,94 @@
-//! The stuck-message reset, and noticing that it was done to us.
+//! The stuck-message reset: taking back claims that nobody works on.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::heartbeat::Contact;
+use super::liveness::Liveness;
 use crate::consume::{Hold, Instance, Subscriptions};
 use crate::limits::fitting;
-use crate::store::{self, Fence, GroupId, Stray};
+use crate::runner::Task;
+use crate::store::{self, GroupId, Heartbeat, Stray};
 use crate::throttle::Throttle;
 
 const BATCH_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 8 << 20;
 
-pub(super) async fn run(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>) {
-    let instance = &subscriptions.instance;
-    let (runner, log) = (instance.monitor.runner("stuck-message reset", ""), Throttle::default());
-    let interval = instance.config.heartbeat().min(std::time::Duration::from_secs(1));
-    let mut next_check = tokio::time::Instant::now();
-    loop {
-        sleep(interval).await;
-        if next_check <= tokio::time::Instant::now() {
-            next_check = tokio::time::Instant::now() + instance.config.heartbeat();
-            runner.attempt(cancel_lost(instance)).await;
+pub(super) struct Reset {
+    subscriptions: Arc<Subscriptions>,
+    contact: Arc<Contact>,
+    liveness: Liveness,
+    log: Throttle,
+}
+
+impl Task for Reset {
+    type Error = store::Error;
+
+    async fn run_once(&mut self) -> store::Result<()> {
+        let written_out = self.subscriptions.instance.store.end_lasting_claims().await;
+        written_out.and(self.reset().await)
+    }
+
+    async fn wait(&mut self) {
+        sleep(self.subscriptions.instance.config.heartbeat().min(Duration::from_secs(1))).await;
+    }
+}
+
+impl Reset {
+    pub(super) fn new(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>) -> Self {
+        Self { subscriptions, contact, liveness: Liveness::default(), log: Throttle::default() }
+    }
+
+    /// Takes back our own claims whose reply was lost, and those of silent instances.
+    async fn reset(&mut self) -> store::Result<()> {
+        let (instance, all) = (self.subscriptions.instance.clone(), self.subscriptions.all());
+        let (ours, timeout) = (instance.store.instance, instance.config.stuck_timeout);
+        let (left, asked) = (self.subscriptions.left(), Instant::now());
+        let groups: Vec<GroupId> = all.iter().map(|subscription| subscription.group.id).collect();
+        let heartbeats =
+            instance.store.heartbeats(&[&groups[..], &left].concat(), &held(&instance)).await?;
+        let mut silent = self.liveness.silent(&heartbeats, (asked, Instant::now()), timeout);
+        silent.retain(|it| it.instance != ours && self.contact.is_unbroken(timeout));
+        *instance.silent.lock() = silent.iter().map(|heartbeat| heartbeat.instance).collect();
+        silent.retain(|heartbeat| heartbeat.has_claims);
+        if silent.is_empty() && !heartbeats.iter().any(|it| it.instance == ours && it.has_claims) {
+            return Ok(());
         }
-        runner.attempt(instance.store.end_lasting_claims()).await;
+
+        if !left.is_empty() {
+            instance.release(&strays(&instance, &left, &[]).await?.0).await?;
+        }
+        let by_group: HashMap<_, _> = all.iter().map(|it| (&it.group, it)).collect();
         loop {
-            let others = contact.is_unbroken(instance.config.stuck_timeout);
-            let Some(reset) = runner.attempt(reset_once(&subscriptions, others)).await else {
-                break;
-            };
-            if reset.messages > 0
-                && let Some(repeats) = log.admit()
-            {
-                tracing::warn!(
-                    reset.messages,
-                    repeats,
-                    "took back messages that nobody was working on"
-                );
+            let (strays, more) = strays(&instance, &groups, &silent).await?;
+            let verdicts = strays.iter().filter_map(|stray| {
+                Some(Hold::recover(by_group.get(&stray.group)?, stray, stray.owner != ours))
+            });
+            let messages = instance.write(verdicts.collect()).await?;
+            if let Some(repeats) = (messages > 0).then(|| self.log.admit()).flatten() {
+                tracing::warn!(messages, repeats, "took back messages that nobody was working on");
             }
-            if !reset.more {
-                break;
+            if messages == 0 || !more {
+                return Ok(());
             }
         }
     }
 }
 
-struct Reset {
-    messages: usize,
-    more: bool,
-}
-
-/// Resets one batch: our own claims whose reply was lost and, if `others`, those of dead instances.
-async fn reset_once(subscriptions: &Subscriptions, others: bool) -> store::Result<Reset> {
-    let instance = &subscriptions.instance;
-    let by_group = subscriptions.by_group();
-    let groups: Vec<GroupId> = by_group.keys().copied().collect();
-    let left = subscriptions.left();
-    if !left.is_empty() {
-        instance.release(&strays(instance, &left, false).await?.0).await?;
-    }
-    let (strays, more) = strays(instance, &groups, others).await?;
-    let verdicts = strays.iter().filter_map(|stray| {
-        Some(Hold::recover(by_group.get(&stray.group)?, stray, stray.owner != instance.id))
-    });
-    let messages = instance.write(verdicts.collect()).await?;
-    Ok(Reset { messages, more: messages > 0 && more })
+fn held(instance: &Instance) -> Vec<u64> {
+    instance.tokens.iter().map(|token| *token).collect()
 }
 
 /// One batch, and whether there are more.
 async fn strays(
     instance: &Instance,
     groups: &[GroupId],
-    others: bool,
+    silent: &[Heartbeat],
 ) -> store::Result<(Vec<Stray>, bool)> {
-    let held: Vec<u64> = instance.tokens.iter().map(|token| *token).collect();
-    let mut strays = instance.store.strays(groups, instance.id, &held, others, BATCH_ROWS).await?;
+    let mut strays = instance.store.strays(groups, &held(instance), silent, BATCH_ROWS).await?;
     let found = strays.len();
     // A claim may have been made since the list of tokens was taken.
     strays.retain(|stray| !instance.tokens.contains(&stray.fence.token));
@@ -83,15 +96,4 @@ async fn strays(
     let more = found == BATCH_ROWS || fit < strays.len();
     strays.truncate(fit);
     Ok((strays, more))
-}
-
-/// Cancels handlers whose messages another instance has taken.
-async fn cancel_lost(instance: &Instance) -> store::Result<()> {
-    let claims: Vec<Fence> = instance.long_runs.iter().map(|run| *run.key()).collect();
-    for fence in instance.store.lost_claims(&claims).await? {
-        if let Some(run) = instance.long_runs.get(&fence) {
-            run.cancel();
-        }
-    }
-    Ok(())
 }

@@ -50,7 +50,8 @@ struct State {
     began: Position,
     traffic: Option<Instant>,
     crowded: bool,
-    scanned: Instant,
+    /// `None` if the next scan must ask about it.
+    scanned: Option<Instant>,
     /// A scan has answered at least once.
     known: bool,
     /// The head is not scanned again before this, if it was slow.
@@ -96,7 +97,7 @@ impl Watch {
             began: Position::HEAD,
             traffic: None,
             crowded: false,
-            scanned: now,
+            scanned: None,
             known: false,
             rest_head_until: now,
         };
@@ -195,14 +196,18 @@ impl Watch {
         let busy = state.due_from(now).is_some() || state.turn % 2 == 1;
         // A busy lane is asked only for late commits behind its position.
         let pace = if busy { self.idle } else { state.pace(self.idle, now) };
-        let its_turn = now - state.scanned + tick / 2 >= pace || !state.known;
+        let its_turn = !state.known || state.scanned.is_none_or(|at| now - at + tick / 2 >= pace);
         if !(its_turn || (along && !busy)) || (busy && !from_head) {
             return None;
         }
-        state.scanned = now;
+        state.scanned = Some(now);
         // That lane is sorted by id, so a time is no place in it.
         let floor = if self.lane.kind == Kind::Unsorted { Micros::EARLIEST } else { state.floor };
         Some(Probe { floor: (!from_head).then_some(floor), turn: state.turn })
+    }
+
+    pub(crate) fn scan_failed(&self) {
+        self.state.lock().scanned = None;
     }
 
     /// Takes a scan's answer. `rest` is how long the head should be left alone.

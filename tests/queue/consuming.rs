@@ -313,3 +313,18 @@ async fn a_printed_message_shows_nothing_of_the_queue() {
     let printed = seen.take(1).await.remove(0);
     assert!(printed.contains("payload: 7") && !printed.contains("other"), "{printed}");
 }
+
+#[tokio::test]
+async fn a_trigger_on_the_table_changes_no_time_of_a_handed_off_message() {
+    let db = Db::new().await;
+    db.run("CREATE TRIGGER copy AFTER UPDATE ON mq_message FOR EACH ROW INSERT INTO effects (n) VALUES (0)").await;
+    let (queue, (seen, log)) = (db.queue().await, Log::pair());
+    let handler = |message: Message<u64>| async move { log.push(message.created_at) };
+    queue.subscribe(&JOBS).handle(handler).await.unwrap();
+    db.round_trip(&queue).await;
+    for n in 0..5 {
+        let id = send(&queue, n).await;
+        let stored = queue.admin().message(id).await.unwrap().unwrap().created_at;
+        assert_eq!(seen.take(1).await, [stored]);
+    }
+}

@@ -72,3 +72,39 @@ async fn a_hung_callback_holds_up_no_message_and_outlives_a_shutdown() {
     db.wait_count("callbacks_left > 0", 0).await;
     assert_eq!(seen.sorted(), [1, 2, 3]);
 }
+
+#[tokio::test]
+async fn a_callback_that_is_given_up_leaves_its_errors_and_is_reported() {
+    let (db, lines) = (Db::new().await, logs::logged("\"paged\""));
+    let queue = db
+        .queue_with(|config| {
+            (config.callback_retry, config.callback_attempts) = (Fixed::new(ms(1)).into(), 2)
+        })
+        .await;
+    let paged = queue.subscribe(&Topic::new("paged"));
+    paged.on_dead_letter(|_| async { Err("no pager".into()) }).handle(hopeless).await.unwrap();
+    db.plant(1, "topic, payload", "'paged', n").await;
+    db.wait_count("status = 3 AND callbacks_left = 0", 1).await;
+
+    let failed = "its dead-letter callback failed: no pager";
+    assert_eq!(db.failures(1).await, ["hopeless", failed, failed]);
+    let given_up = |text: &String| text.contains("callback") && text.contains("given up");
+    wait_for(true, async || queue.health().await.warnings.iter().any(given_up)).await;
+    wait_for(true, async || lines().iter().any(|it| given_up(it) && it.contains("no pager"))).await;
+}
+
+#[tokio::test]
+async fn no_callback_starts_while_its_group_is_paused() {
+    let db = Db::new().await;
+    let (queue, (seen, log)) = (db.queue().await, Log::pair());
+    queue.declare(&JOBS, [DEFAULT_GROUP]).await.unwrap();
+    let by = admin::By::new("a test", "a pause");
+    queue.admin().pause("jobs", None, &by).await.unwrap();
+    let columns = "topic, payload, status, group_id, stage, callbacks_left";
+    db.plant(3, columns, "'jobs', n, 3, 1, 2, 10").await;
+    record(queue.subscribe(&JOBS).on_dead_letter(|dead| async move { log.push(dead.id) })).await;
+    db.round_trip(&queue).await;
+    assert_eq!(seen.len(), 0);
+    queue.admin().resume("jobs", None, &by).await.unwrap();
+    seen.reach(3).await;
+}

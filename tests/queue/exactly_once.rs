@@ -35,7 +35,7 @@ async fn after_its_commit_a_message_stays_done_whatever_the_handler_does() {
         let mut tx = message.begin().await?;
         write_effect(&mut tx, message.payload).await?;
         tx.commit().await?;
-        log.push(matches!(message.begin().await, Err(Error::ClaimLost)))?;
+        log.push(matches!(message.begin().await, Err(Error::AlreadySettled)))?;
         match message.payload {
             0 => Err("afterwards".into()),
             1 => Err(Failure::permanent("afterwards")),

@@ -157,3 +157,33 @@ async fn a_shorter_period_takes_effect_at_once() {
     record(queue.subscribe(&JOBS).rate_limit(10, HOUR * 24)).await.reach(10).await;
     record(queue.subscribe(&JOBS).rate_limit(100, ms(100)).replace()).await.reach(10).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_span_of_one_period_has_more_starts_than_the_rate_allows() {
+    let case = async |limit: usize, concurrency: usize, work: Duration| {
+        let (db, (starts, log)) = (Db::new().await, Log::pair());
+        let handler = move |_| async move {
+            log.push(Instant::now())?;
+            sleep(work).await;
+            Ok(())
+        };
+        let mut queues = Vec::new();
+        for _ in 0..2 {
+            let queue = db.queue().await;
+            let limited = queue.subscribe(&JOBS).rate_limit(limit as u32, ms(500));
+            limited.concurrency(concurrency).handle(handler.clone()).await.unwrap();
+            queues.push(queue);
+        }
+        let (admin, by) = (queues[0].admin(), admin::By::new("a test", "a pause"));
+        db.plant(limit as u64 * 6, "topic, payload", "'jobs', n").await;
+        starts.reach(limit * 2).await;
+        admin.pause("jobs", None, &by).await.unwrap();
+        sleep(ms(600)).await;
+        admin.resume("jobs", None, &by).await.unwrap();
+        starts.reach(limit * 6).await;
+        for span in starts.sorted().windows(limit + 1) {
+            assert!(span[limit] - span[0] >= ms(500), "{limit}: {:?}", span[limit] - span[0]);
+        }
+    };
+    tokio::join!(case(10, 20, ms(0)), case(30, 1, ms(5)), case(200, 4, ms(1)));
+}

@@ -268,3 +268,47 @@ async fn a_batch_that_waited_through_a_lapse_does_not_start_with_what_it_lost() 
     seen.reach(2).await;
     assert_eq!(seen.sorted(), [0, 1]);
 }
+
+#[tokio::test]
+async fn every_refusal_that_is_the_servers_own_trouble_uses_no_retry() {
+    let case = async |number: u16| {
+        let db = Db::new().await;
+        let (proxy, (seen, log)) = (Proxy::to(&db).await, Log::pair());
+        let (queue, refusing) = (db.queue_on(proxy.pool.clone(), |_| ()).await, proxy.clone());
+        let handler = move |message: Message<u64>| async move {
+            log.push(message.retry_count)?;
+            if log.len() > 1 {
+                return Ok(());
+            }
+            refusing.once("FOR UPDATE SKIP LOCKED", Fault::Error(number));
+            Err("refused".into())
+        };
+        queue.subscribe(&JOBS).max_retries(0).handle(handler).await.unwrap();
+        db.plant(1, "topic, payload", "'jobs', n").await;
+        db.wait_count("status > 1", 1).await;
+        assert_eq!(seen.all(), [0, 0], "error {number}");
+    };
+    futures_util::future::join_all([3032, 3989, 3100, 1040, 1015, 2003].map(case)).await;
+}
+
+#[tokio::test]
+async fn a_pooled_connection_whose_write_is_refused_as_read_only_is_dropped() {
+    let db = Db::new().await;
+    let proxy = Proxy::to(&db).await;
+    let options = (*proxy.pool.connect_options()).clone();
+    let pool = sqlx::mysql::MySqlPoolOptions::new().max_connections(1).connect_lazy_with(options);
+    let queue = db.queue_on(pool.clone(), |_| ()).await;
+    let session = async || {
+        let id = sqlx::query_scalar::<_, String>("SELECT CAST(CONNECTION_ID() AS CHAR)");
+        id.fetch_one(&pool).await.unwrap()
+    };
+    for ours in [true, false] {
+        let before = session().await;
+        proxy.once("INSERT INTO mq_message", Fault::Error(1836));
+        match ours {
+            true => queue.send(&mut queue.begin().await.unwrap(), &JOBS, &1).await.unwrap_err(),
+            false => queue.send(&mut pool.begin().await.unwrap(), &JOBS, &1).await.unwrap_err(),
+        };
+        assert_ne!(session().await, before);
+    }
+}

@@ -79,7 +79,7 @@ async fn a_permanent_failure_skips_the_retries_and_postponing_uses_none() {
     let id = send(&queue, 1).await;
     db.wait_status(DEAD, 1).await;
     assert_eq!(seen.all(), [0; 5]);
-    assert_eq!(db.failures(id).await, ["never"]);
+    assert_eq!(db.failures(id).await, ["never", "postponed for 10ms"]);
 
     queue
         .subscribe(&JOBS)
@@ -138,8 +138,9 @@ async fn one_message_fails_300_times_while_the_healthy_flow() {
         .await
         .unwrap();
     send_range(&queue, 0..500).await;
-    db.wait_status(DONE, 499).await;
     db.wait_count("status = 3 AND retry_count = 300", 1).await;
+    let died = "(SELECT updated_at FROM mq_message WHERE status = 3)";
+    assert_eq!(db.count(&format!("status = 2 AND updated_at < {died}")).await, 499);
 }
 
 #[tokio::test]
@@ -163,23 +164,7 @@ async fn a_payload_that_an_old_consumer_cannot_read_waits_for_a_new_one() {
 
 #[tokio::test]
 async fn deliveries_have_spans_and_a_storm_of_failures_logs_once() {
-    #[derive(Clone)]
-    struct Lines(Log<String>);
-
-    impl std::io::Write for Lines {
-        fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
-            self.0.push(String::from_utf8_lossy(line).into()).unwrap();
-            Ok(line.len())
-        }
-
-        fn flush(&mut self) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
-
-    // Global, because tracing caches for all threads whether anyone listens. Hence the topic's name.
-    let (lines, log) = Log::pair();
-    tracing_subscriber::fmt().with_ansi(false).with_writer(move || Lines(log.clone())).init();
+    let lines = logs::logged("\"logged\"");
     let (db, topic) = (Db::new().await, Topic::new("logged"));
     let queue = db.queue().await;
     let handler = |message: Message<u64>| async move {
@@ -193,10 +178,34 @@ async fn deliveries_have_spans_and_a_storm_of_failures_logs_once() {
     db.wait_status(DEAD, 200).await;
     queue.shutdown().await;
 
-    let lines: Vec<String> =
-        lines.all().into_iter().filter(|line| line.contains("logged")).collect();
-    assert_eq!(lines.len(), 3, "{lines:#?}");
+    let lines = lines();
+    assert!(lines.len() < 10, "{lines:#?}");
     assert!(lines[0].contains(r#"message{topic="logged" group="default" id=1 retry_count=0}"#));
-    assert!(lines[1].contains("the handler failed") && lines[2].contains("a message is dead"));
+    assert_eq!(lines.iter().filter(|line| line.contains("the handler failed")).count(), 1);
+    let deaths = lines.iter().filter(|line| line.contains("dead"));
+    let counts = deaths.map(|line| line.split("messages=").nth(1).unwrap().split(' ').next());
+    assert_eq!(counts.map(|count| count.unwrap().parse::<u64>().unwrap()).sum::<u64>(), 200);
     assert!(!lines.concat().contains('\u{1b}'));
+}
+
+#[tokio::test]
+async fn postponements_are_counted_with_their_last_reason_and_push_out_no_failure() {
+    let db = Db::new().await;
+    let (queue, (seen, log)) = (db.queue().await, Log::pair());
+    let handler = |_| async move {
+        log.push(0)?;
+        Err(match log.len() {
+            1 => "refused".into(),
+            run => {
+                Failure::postpone(if run < 9 { ms(1) } else { HOUR }).because(format!("run {run}"))
+            }
+        })
+    };
+    queue.subscribe(&JOBS).handle(handler).await.unwrap();
+    let id = send(&queue, 1).await;
+    wait_for(vec!["postponed for 3600s: run 9".to_owned(), "refused".into()], async || {
+        db.failures(id).await
+    })
+    .await;
+    assert_eq!((db.count("failures LIKE '%\"count\":8%'").await, seen.len()), (1, 9));
 }

@@ -202,3 +202,24 @@ async fn the_longest_settings_overflow_nothing() {
     db.wait_count("retry_count = 1 AND execute_at > UTC_TIMESTAMP() + INTERVAL 99 YEAR", 1).await;
     in_time(queue.shutdown()).await;
 }
+
+#[tokio::test]
+async fn a_pool_that_switches_to_another_database_is_refused() {
+    let (named, used) = (Db::new().await, Db::new().await);
+    let pool = named.pool_after(format!("USE {}", used.name).leak());
+    let refusal = Queue::new(pool.clone()).await.unwrap_err();
+    assert!(matches!(&refusal, Error::Unsupported(text) if text.contains(&used.name)), "{refusal}");
+    assert!(matches!(migrate(&pool).await, Err(Error::Unsupported(_))));
+    assert_eq!(admin::doctor(&pool).await.unwrap()[0].level, admin::Level::Error);
+}
+
+#[tokio::test]
+async fn a_slow_or_busy_pool_skips_no_check() {
+    let db = Db::new().await;
+    let slow = db.pool_after("DO SLEEP(1.2); SET autocommit = 0");
+    assert!(matches!(Queue::new(slow).await, Err(Error::Unsupported(_))));
+
+    let busy = db.pool_of(1).await;
+    let _held = busy.acquire().await.unwrap();
+    in_time(Queue::new(busy.clone())).await.unwrap();
+}

@@ -35,9 +35,10 @@ async fn short_handlers_finish_hung_ones_are_cancelled_and_the_rest_return_at_on
 
     assert_eq!(db.count("status = 2 AND payload = '500'").await, 1);
     assert_eq!(db.count("status = 0 AND payload IN ('501', '1000')").await, 2);
+    assert_eq!(db.count("status = 1 OR retry_count > 0 OR crash_count > 0").await, 0);
     assert_eq!(
-        db.count("status = 1 OR retry_count > 0 OR crash_count > 0 OR failures IS NOT NULL").await,
-        0
+        db.texts("SELECT payload FROM mq_message WHERE failures IS NOT NULL", 0).await,
+        ["501"]
     );
     assert_eq!(db.number("SELECT COUNT(*) FROM mq_instance").await, 0);
 }
@@ -123,4 +124,19 @@ async fn a_queue_that_is_shut_down_or_never_consumed_frees_everything() {
     drop((queue, Queue::with_config(pool.clone(), short()).await.unwrap()));
 
     wait_for((1, true), async || (std::sync::Arc::strong_count(&token), tasks() <= before)).await;
+}
+
+#[tokio::test]
+async fn no_handler_starts_after_the_signal_though_the_program_goes_on() {
+    let db = Db::new().await;
+    let (queue, signal) = (db.queue().await, Gate::new());
+    let (seen, gate) = record_and_wait(queue.subscribe(&JOBS)).await;
+    let shutting_down = queue.shutdown_on(signal.clone().cancelled_owned());
+    send_range(&queue, 0..30).await;
+    seen.reach(1).await;
+    signal.cancel();
+    in_time(shutting_down).await;
+    gate.cancel();
+    wait_for(0, async || db.number("SELECT COUNT(*) FROM mq_instance").await).await;
+    assert_eq!((seen.len(), db.count("status = 0").await), (1, 29));
 }

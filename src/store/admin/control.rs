@@ -79,10 +79,11 @@ impl Store {
         Ok(closed)
     }
 
-    /// Finishes removals, and forgets each group once nothing of it is left.
+    /// Finishes removals, and forgets each group once nothing of it is left. That takes a week at
+    /// least, because an instance that finds no trace of its group registers it again.
     pub(crate) async fn finish_removals(&self) -> Result<()> {
         let sql = format!(
-            "SELECT id, topic, changed_at < {NOW} - INTERVAL 1 HOUR FROM mq_group WHERE removed > 0"
+            "SELECT id, topic, changed_at < {NOW} - INTERVAL 7 DAY FROM mq_group WHERE removed > 0"
         );
         for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
             let (group, topic): (GroupId, Arc<str>) =

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sqlx::{Connection, MySqlPool};
 
 use crate::store::connections::connect;
-use crate::store::server::Server;
+use crate::store::server::{Server, check_pool};
 use crate::store::sql::{execute, text};
 use crate::store::{Result, Store, error, schema};
 
@@ -17,8 +17,9 @@ impl Store {
     pub(crate) async fn schema_is_at_fault(pool: &MySqlPool) -> Result<bool> {
         let server_is_fit = error::within(DEADLINE, async {
             let mut conn = connect(pool).await?;
-            let server = Server::inspect(&mut conn).await;
-            conn.close().await.map(|()| server.is_ok())
+            let fit = Server::inspect(&mut conn).await.is_ok()
+                && check_pool(pool, &mut conn).await.is_ok();
+            conn.close().await.map(|()| fit)
         });
         Ok(server_is_fit.await? && schema::check(pool).await.is_err())
     }
@@ -36,7 +37,7 @@ impl Store {
     /// The settings that decide what a crash of the server loses, and its version.
     pub(crate) async fn durability(&self) -> Result<HashMap<String, String>> {
         let sql = "SHOW GLOBAL VARIABLES WHERE Variable_name IN
-            ('version', 'innodb_flush_log_at_trx_commit', 'log_bin', 'sync_binlog', 'read_only')";
+            ('version', 'innodb_flush_log_at_trx_commit', 'log_bin', 'sync_binlog', 'read_only', 'innodb_read_only')";
         self.query(sql.into()).await?.iter().map(|row| Ok((text(row, 0)?, text(row, 1)?))).collect()
     }
 

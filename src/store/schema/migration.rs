@@ -25,6 +25,12 @@ const NEW_COLUMNS: &[(&str, &str, &str)] = &[
         "callbacks",
         "TINYINT UNSIGNED NOT NULL DEFAULT 0 COMMENT 'attempts for the dead-letter callback'",
     ),
+    (
+        "mq_limit",
+        "starts",
+        "MEDIUMTEXT NULL COMMENT 'JSON array of the last period: time, count, token', DROP full_at",
+    ),
+    ("mq_instance", "timeout_ms", "BIGINT UNSIGNED NULL COMMENT 'its stuck_timeout'"),
 ];
 
 pub(super) async fn apply(conn: &mut MySqlConnection) -> Result<()> {

@@ -8,7 +8,7 @@ use sqlx::{Connection, MySqlConnection, MySqlPool};
 
 use super::connections::connect;
 use super::error::within;
-use super::server::Server;
+use super::server::{Server, check_pool};
 use super::sql::{fetch, get, text};
 use crate::Error;
 use crate::store::Result;
@@ -49,15 +49,20 @@ pub(super) async fn check(pool: &MySqlPool) -> Result<Server, Error> {
 async fn inspect(pool: &MySqlPool, create: bool) -> Result<Server, Error> {
     within(DEADLINE, async {
         let mut conn = connect(pool).await?;
-        let result = inspect_on(&mut conn, create).await;
+        let result = inspect_on(pool, &mut conn, create).await;
         let _ = conn.close().await;
         Ok::<_, super::Error>(result)
     })
     .await?
 }
 
-async fn inspect_on(conn: &mut MySqlConnection, create: bool) -> Result<Server, Error> {
+async fn inspect_on(
+    pool: &MySqlPool,
+    conn: &mut MySqlConnection,
+    create: bool,
+) -> Result<Server, Error> {
     let server = Server::inspect(conn).await?;
+    check_pool(pool, conn).await?;
     let missing = match find_missing(conn).await? {
         // Creating one table of a finished schema would hide that its rows are lost.
         Some(Missing::Schema | Missing::Migration) if create => {

@@ -1,5 +1,6 @@
 //! Throwaway databases, and waiting for conditions.
 
+pub(crate) mod logs;
 pub(crate) mod proxy;
 pub(crate) mod worker;
 
@@ -169,11 +170,9 @@ impl Db {
     pub(crate) async fn failures(&self, id: u64) -> Vec<String> {
         let query = sqlx::query("SELECT failures FROM mq_message WHERE id = ?").bind(id);
         let json: Option<String> = query.fetch_one(&self.pool).await.unwrap().get_unchecked(0);
-        let entries: Vec<Headers> = serde_json::from_str(json.as_deref().unwrap_or("[]")).unwrap();
-        for entry in &entries {
-            humantime_serde::re::humantime::parse_rfc3339(&entry["at"]).unwrap();
-        }
-        entries.into_iter().map(|entry| entry["error"].clone()).collect()
+        let entries: Vec<admin::FailureRecord> =
+            serde_json::from_str(json.as_deref().unwrap_or("[]")).unwrap();
+        entries.into_iter().map(|entry| entry.error).collect()
     }
 
     /// Inserts `count` rows by plain SQL. `values` may use `n`, which counts from 0.

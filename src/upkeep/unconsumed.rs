@@ -1,0 +1,64 @@
+//! Warning of topics that have messages and no group, as a mistyped name leaves.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::consume::Instance;
+use crate::runner::Task;
+use crate::store::{self, GroupId, Kind, Lane};
+
+/// Time for a send to commit, and for a program that is starting to subscribe.
+const PATIENCE: Duration = Duration::from_secs(1);
+const PROBLEM: &str = "it has messages that nobody consumes. Check its name: a subscription matches \
+    it byte for byte";
+
+pub(super) struct Unconsumed {
+    instance: Arc<Instance>,
+    /// When to look at every topic. A first send to a topic with no group brings that forward.
+    next_look: Instant,
+    warned: BTreeSet<Arc<str>>,
+}
+
+impl Unconsumed {
+    pub(super) fn new(instance: Arc<Instance>) -> Self {
+        let next_look = Instant::now() + instance.config.purge_interval;
+        Self { instance, next_look, warned: BTreeSet::new() }
+    }
+}
+
+impl Task for Unconsumed {
+    type Error = store::Error;
+
+    async fn run_once(&mut self) -> store::Result<()> {
+        let Instance { store, outbox, monitor, config, .. } = &*self.instance;
+        let new = outbox.topics.take_new();
+        if self.next_look > Instant::now() && store.all_have_groups(&new).await? {
+            return Ok(());
+        }
+        let mut lanes = Vec::new();
+        for (topic, entry) in &store.catalog().await?.topics {
+            if entry.groups.iter().all(|group| group.removed) {
+                let of_kind = |kind| Lane::all(topic, GroupId::NONE, kind);
+                lanes.extend([Kind::New, Kind::Unsorted].into_iter().flat_map(of_kind));
+            }
+        }
+        let occupied = store.occupied(lanes).await?;
+        let unconsumed: BTreeSet<Arc<str>> = occupied.into_iter().map(|lane| lane.topic).collect();
+        let subject = |topic: &Arc<str>| format!("topic {topic:?}");
+        self.warned.difference(&unconsumed).for_each(|topic| monitor.clear(&subject(topic)));
+        unconsumed
+            .difference(&self.warned)
+            .for_each(|topic| monitor.warn(&subject(topic), PROBLEM));
+        (self.warned, self.next_look) = (unconsumed, Instant::now() + config.purge_interval);
+        Ok(())
+    }
+
+    async fn wait(&mut self) {
+        if timeout_at(self.next_look, self.instance.outbox.topics.added.notified()).await.is_ok() {
+            sleep(PATIENCE).await;
+        }
+    }
+}
