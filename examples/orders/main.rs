@@ -47,7 +47,7 @@ pub(crate) async fn run(arguments: Vec<String>) -> Result<()> {
             Some(broker) => Some(wiring::send_orders(&queue, broker).await?),
             None => None,
         };
-        let messages = messages::Messages { admin: queue.admin(), forwarder };
+        let messages = messages::Messages { admin: queue.admin(), pool: pool.clone(), forwarder };
         app = app.merge(orders::start(&pool, &queue, messages.clone()).await?);
         app = app.merge(messages.routes(&guard));
         app = app.nest("/dashboard", Dashboard::new(queue.admin(), guard.access()).router());

@@ -9,15 +9,17 @@ use reliable_mq::Error;
 use reliable_mq::admin::{Admin, By, MessageInfo, Status};
 use reliable_mq::rabbitmq::{Forwarder, Journey, JourneyStatus};
 use serde::Serialize;
+use sqlx::MySqlPool;
 
 use super::http::{Guard, Problem, Reply};
-use super::wiring::{EXCHANGE, ORDER_CREATED, ROUTING_KEY};
+use super::wiring::{EXCHANGE, ORDER_CREATED, ROUTING_KEY, body};
 
 const CONSUME_SUCCESS: &str = "CONSUME_SUCCESS";
 
 #[derive(Clone)]
 pub(super) struct Messages {
     pub(super) admin: Admin,
+    pub(super) pool: MySqlPool,
     /// `None` with no broker.
     pub(super) forwarder: Option<Forwarder>,
 }
@@ -35,6 +37,7 @@ struct View {
     message_status: &'static str,
     retry_count: u32,
     max_retry_count: u32,
+    resend_count: u32,
     #[serde(with = "humantime_serde")]
     next_retry_time: Option<SystemTime>,
     fail_reason: Option<String>,
@@ -42,21 +45,30 @@ struct View {
     confirm_time: Option<SystemTime>,
     #[serde(with = "humantime_serde")]
     consume_time: Option<SystemTime>,
+    #[serde(with = "humantime_serde")]
+    create_time: Option<SystemTime>,
+    #[serde(with = "humantime_serde")]
+    update_time: Option<SystemTime>,
 }
 
 impl View {
     fn of(message: &MessageInfo) -> Self {
+        let published = |order| body(&order, message.id, message.dedup_key.as_deref()).to_string();
+        let stored = |_| String::from_utf8_lossy(&message.payload).into_owned();
         Self {
             id: message.id,
             message_key: message.dedup_key.clone(),
             biz_type: message.headers.get("biz-type").cloned(),
             biz_id: message.headers.get("biz-id").cloned(),
-            message_body: String::from_utf8_lossy(&message.payload).into_owned(),
+            message_body: serde_json::from_slice(&message.payload).map_or_else(stored, published),
+            create_time: Some(message.created_at),
+            update_time: message.groups.iter().map(|state| state.updated_at).max(),
             ..Self::default()
         }
     }
 
     fn forwarded(journey: Journey) -> Self {
+        let view = Self::of(&journey.message);
         Self {
             exchange_name: Some(EXCHANGE),
             routing_key: Some(ROUTING_KEY),
@@ -74,12 +86,14 @@ impl View {
             fail_reason: journey.reason,
             confirm_time: journey.confirmed_at,
             consume_time: journey.consumed_at,
-            ..Self::of(&journey.message)
+            resend_count: journey.resends,
+            update_time: view.update_time.max(journey.consumed_at),
+            ..view
         }
     }
 
     /// With no broker, the retries are the points service's own.
-    fn direct(message: MessageInfo) -> Option<Self> {
+    fn direct(message: MessageInfo, resend_count: u32) -> Option<Self> {
         let state = message.groups.first().filter(|_| message.topic == ORDER_CREATED.name())?;
         let done = state.status == Status::Done;
         Some(Self {
@@ -92,6 +106,7 @@ impl View {
             },
             retry_count: state.retry_count,
             max_retry_count: 2,
+            resend_count,
             next_retry_time: (state.status == Status::Pending).then_some(state.execute_at),
             fail_reason: state.failures.first().filter(|_| !done).map(|last| last.error.clone()),
             consume_time: done.then_some(state.updated_at),
@@ -120,8 +135,20 @@ impl Messages {
     async fn view(&self, id: u64) -> Result<Option<View>, Error> {
         Ok(match &self.forwarder {
             Some(forwarder) => forwarder.journey(id).await?.map(View::forwarded),
-            None => self.admin.message(id).await?.and_then(View::direct),
+            None => {
+                let resends = self.audited_resends(id).await?;
+                self.admin.message(id).await?.and_then(|message| View::direct(message, resends))
+            }
         })
+    }
+
+    /// With no broker there is no journey to count them. The audit log has each resend by id.
+    async fn audited_resends(&self, id: u64) -> Result<u32, Error> {
+        let count = sqlx::query_scalar(
+            "SELECT COUNT(*) FROM mq_audit WHERE action = 'resend' AND CONCAT(' ', target, ' ') LIKE ?",
+        );
+        let count: i64 = count.bind(format!("% id={id} %")).fetch_one(&self.pool).await?;
+        Ok(count.try_into().unwrap_or(u32::MAX))
     }
 
     async fn reply(&self, id: u64) -> Reply<View> {

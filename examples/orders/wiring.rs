@@ -7,6 +7,7 @@ use reliable_mq::rabbitmq::{
 };
 use reliable_mq::{Error, Queue, Topic};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 pub(super) const ORDER_CREATED: Topic<OrderCreated> = Topic::new("order.created");
 pub(super) const POINTS_REPORTED: Topic<Announcement> = Topic::new("order.points.reported");
@@ -28,6 +29,13 @@ pub(super) struct OrderCreated {
     pub(super) amount: String,
 }
 
+/// What is published, for consumers that read a message's id and key from its body.
+pub(super) fn body(order: &OrderCreated, id: u64, key: Option<&str>) -> Value {
+    let mut body = json!(order);
+    (body["messageId"], body["messageKey"]) = (json!(id), json!(key));
+    body
+}
+
 /// Both services declare all of it, so either can start first.
 fn topology() -> Topology {
     let orders = BrokerQueue::quorum(QUEUE).bind(EXCHANGE, ROUTING_KEY).dead_letter(
@@ -46,7 +54,12 @@ pub(super) async fn send_orders(queue: &Queue, broker: &str) -> Result<Forwarder
     bridge.collect_dead_letters(DEAD_LETTER_QUEUE).await?;
     let receipts =
         Receipts::on(RECEIPT_QUEUE).timeout(Duration::from_secs(600)).announce_on(&POINTS_REPORTED);
-    bridge.forward(&ORDER_CREATED, EXCHANGE).routing_key(ROUTING_KEY).receipts(receipts).await
+    bridge
+        .forward(&ORDER_CREATED, EXCHANGE)
+        .routing_key(ROUTING_KEY)
+        .body_with(|order, message| body(order, message.id, message.dedup_key.as_deref()))
+        .receipts(receipts)
+        .await
 }
 
 pub(super) async fn receive_orders(queue: &Queue, broker: &str) -> Result<(), Error> {

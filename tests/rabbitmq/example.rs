@@ -80,7 +80,11 @@ async fn grant_fail_resend_and_close(orders: &Service, points: &Service) {
     orders.ok(&format!("POST /reliable-messages/{}/resend", dead["id"])).await;
     let closed = orders.ok(&format!("POST /reliable-messages/{}/close", unwanted["id"])).await;
     assert_eq!(closed["messageStatus"], "CLOSED");
-    message(orders, second, "CONSUME_SUCCESS").await;
+    let resent = message(orders, second, "CONSUME_SUCCESS").await;
+    assert_eq!([&dead["resendCount"], &resent["resendCount"]], [0, 1]);
+    let times = [&resent["createTime"], &dead["updateTime"], &resent["updateTime"]];
+    let parse = humantime_serde::re::humantime::parse_rfc3339;
+    assert!(times.map(|time| parse(time.as_str().unwrap()).unwrap()).is_sorted_by(|a, b| a < b));
     assert_eq!(point_status(orders, second).await, "GRANTED");
     assert_points(points, 119, 2).await;
 }
@@ -124,6 +128,32 @@ async fn it_will_not_listen_beyond_loopback_without_a_token() {
     // With no database to open, it could not get as far as listening even if the check were gone.
     let environment = [("LISTEN_ON", "0.0.0.0"), ("DATABASE_URL", "")];
     assert!(service::refusal("--no-broker", &environment).await.contains("set ADMIN_TOKEN"));
+}
+
+/// Needs the points service to be stopped. Returns the message's id.
+async fn a_rejected_order_is_dead_at_once(orders: &Service, amqp_url: &str) -> Value {
+    let order = order(orders, "3").await;
+    let reject = "tag, _, body = take('reliable.order.point.queue')
+channel.basic_reject(tag, requeue=False); print(body.decode())";
+    let body = Rabbit::at(amqp_url.to_owned()).peer(reject).await;
+    let view = message(orders, order, "DEAD").await;
+    assert!(view["failReason"].as_str().unwrap().ends_with("dead-lettered it: rejected"));
+    assert_eq!(view["messageBody"], body);
+    let body: Value = serde_json::from_str(&body).unwrap();
+    assert_eq!([&body["messageId"], &body["messageKey"]], [&view["id"], &view["messageKey"]]);
+    view["id"].clone()
+}
+
+async fn the_manuals_sql_runs(orders: &Db, points: &Db) {
+    let blocks = include_str!("../../docs/orders.md").split("```sql\n").skip(1);
+    let statements: Vec<_> =
+        blocks.flat_map(|it| it.split("```").next().unwrap().split(";\n")).collect();
+    let selects: Vec<_> = statements.into_iter().filter(|sql| sql.contains("SELECT")).collect();
+    assert!(selects.len() > 5);
+    for sql in selects {
+        let sql = sql.replace("demo_orders", &orders.name).replace("demo_points", &points.name);
+        assert!(!orders.texts(&sql, 0).await.is_empty(), "{sql}");
+    }
 }
 
 /// One test, because the example's names are fixed and each start of a broker takes seconds.
@@ -196,6 +226,7 @@ async fn two_services_grant_points_once_whatever_fails() {
     assert_points(&points, 169, 7).await;
     points_db.wait_count(&format!("{receipts} AND status <> 2"), 0).await;
     drop(points);
+    let rejected = a_rejected_order_is_dead_at_once(&orders, &amqp_url).await;
 
     // The proxy lets the feed's commit through and withholds the answer, so no ack can follow.
     let proxy = Proxy::to(&points_db).await;
@@ -228,6 +259,10 @@ async fn two_services_grant_points_once_whatever_fails() {
         orders_db.number("SELECT COUNT(*) FROM orders WHERE point_status = 'GRANTED'").await
     })
     .await;
+
+    orders.ok(&format!("POST /reliable-messages/{rejected}/resend")).await;
+    wait_for(json!(1173), async || points.ok("GET /points/1").await["balance"].clone()).await;
+    the_manuals_sql_runs(&orders_db, &points_db).await;
 
     drop(orders);
     let refusal = service::refusal("--no-broker", &environment(&points_url)).await;

@@ -1,7 +1,6 @@
-//! Forwarding a topic to an exchange.
+//! The options for forwarding a topic to an exchange, and starting to.
 
 use std::any::TypeId;
-use std::collections::HashMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,18 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use lapin::types::FieldTable;
 
-use super::batch::{BatchPublisher, Routes, postpone};
+use super::batch::{BatchPublisher, Routes};
+use super::handler::{Derive, Forward, Forwarding, RoutingKey};
 use super::resend;
-use super::wire::{self, JSON, Publication, check_short, short};
-use crate::rabbitmq::receipts::{receipt, track};
+use super::wire::{JSON, check_short};
+use crate::rabbitmq::receipts::track;
 use crate::rabbitmq::shared::{BATCH, Shared};
 use crate::rabbitmq::{Forwarder, Receipts};
-use crate::store::{ForwardPlan, Forwarded, TopicGroup};
-use crate::{Decode, Error, Failure, Message, Raw, Retry, SubscribeBuilder};
+use crate::store::TopicGroup;
+use crate::{Decode, Encode, Error, Failure, Message, Raw, Retry, SubscribeBuilder};
 
-type Derive = Box<dyn Fn(&Message<Raw>) -> Result<String, Failure> + Send + Sync>;
 type Options = Box<dyn FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send>;
 
 /// The options for forwarding a topic. `.await` it.
@@ -36,21 +34,6 @@ pub struct ForwardBuilder<T> {
     payload: PhantomData<fn(T)>,
 }
 
-enum RoutingKey {
-    Fixed(String),
-    Derived(Derive),
-}
-
-struct Forward {
-    shared: Arc<Shared>,
-    topic_group: TopicGroup,
-    exchange: String,
-    origin: String,
-    routing_key: RoutingKey,
-    content_type: String,
-    receipts: Option<Receipts>,
-}
-
 impl<T: Decode> ForwardBuilder<T> {
     pub(crate) fn new(shared: Arc<Shared>, topic: &str, exchange: String) -> Self {
         let raw = TypeId::of::<T>() == TypeId::of::<Raw>();
@@ -60,6 +43,7 @@ impl<T: Decode> ForwardBuilder<T> {
             shared,
             exchange,
             routing_key: RoutingKey::Fixed(topic.to_owned()),
+            body: None,
             content_type: if raw { "application/octet-stream" } else { JSON }.to_owned(),
             receipts: None,
         };
@@ -77,15 +61,20 @@ impl<T: Decode> ForwardBuilder<T> {
         mut self,
         derive: impl Fn(&T, &Message<Raw>) -> String + Send + Sync + 'static,
     ) -> Self {
-        let route = move |message: &Message<Raw>| match T::from_payload(message.payload.to_vec()) {
-            Ok(payload) => Ok(derive(&payload, message)),
-            Err(error) => Err(format!("the payload cannot be decoded: {error}").into()),
-        };
-        // A panic must not fail the rest of the batch.
-        self.forward.routing_key = RoutingKey::Derived(Box::new(move |message| {
-            catch_unwind(AssertUnwindSafe(|| route(message)))
-                .map_err(|panic| Failure::from_panic(&*panic))?
-        }));
+        let route = move |payload: &T, message: &Message<Raw>| Ok(derive(payload, message));
+        self.forward.routing_key = RoutingKey::Derived(from_payload(route));
+        self
+    }
+
+    /// Publishes what the closure makes of the payload and its message, such as an envelope with the
+    /// message's id. It must give the same each time, or a repeat would not be a duplicate.
+    pub fn body_with<B: Encode>(
+        mut self,
+        derive: impl Fn(&T, &Message<Raw>) -> B + Send + Sync + 'static,
+    ) -> Self {
+        let body =
+            move |payload: &T, message: &Message<Raw>| Ok(derive(payload, message).to_payload()?);
+        self.forward.body = Some(from_payload(body));
         self
     }
 
@@ -172,69 +161,18 @@ impl<T: Decode> ForwardBuilder<T> {
     }
 }
 
-/// The handler of the forwarding subscription.
-struct Forwarding {
-    forward: Arc<Forward>,
-    batches: BatchPublisher,
-    /// `None` without receipts.
-    plan: Option<ForwardPlan>,
-}
-
-impl Forwarding {
-    async fn handle(&self, messages: Vec<Message<Raw>>) -> Vec<Result<(), Failure>> {
-        let count = messages.len();
-        self.try_handle(messages).await.unwrap_or_else(|failure| vec![Err(failure); count])
-    }
-
-    async fn try_handle(
-        &self,
-        messages: Vec<Message<Raw>>,
-    ) -> Result<Vec<Result<(), Failure>>, Failure> {
-        let Self { forward, batches, plan } = self;
-        let store = &forward.shared.store;
-        let session =
-            batches.session(messages.iter().map(|each| each.payload.len()).collect()).await?;
-        let unrecorded = |error| postpone(format!("the journey cannot be recorded: {error}"));
-        let ids: Vec<u64> = messages.iter().map(|message| message.id).collect();
-        let mut records = HashMap::new();
-        if let Some(plan) = plan {
-            let found = store.record_forwarded(plan, &ids).await.map_err(unrecorded)?;
-            records.extend(found.into_iter().map(|record| (record.id, record)));
-        }
-
-        let prepare = |message: Message<Raw>| forward.prepare(records.get(&message.id), message);
-        let prepared: Vec<_> = messages.into_iter().map(prepare).collect();
-        let outcomes = batches.publish(&session, &prepared).await;
-
-        if let Some(receipts) = &forward.receipts {
-            let sent = ids.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
-            let sent: Vec<&Forwarded> = sent.filter_map(|(id, _)| records.get(id)).collect();
-            store.confirm(&sent, receipts.timeout).await.map_err(unrecorded)?;
-        }
-        Ok(outcomes)
-    }
-}
-
-impl Forward {
-    fn prepare(
-        &self,
-        record: Option<&Forwarded>,
-        message: Message<Raw>,
-    ) -> Result<Publication, Failure> {
-        let mut headers = FieldTable::default();
-        if let (Some(receipts), Some(record)) = (&self.receipts, record) {
-            receipt::request(&mut headers, &receipts.queue, record);
-        }
-        Ok(Publication {
-            exchange: short("exchange name", &self.exchange)?,
-            routing_key: match &self.routing_key {
-                RoutingKey::Fixed(key) => short("routing key", key)?,
-                RoutingKey::Derived(derive) => short("routing key", &derive(&message)?)?,
-            },
-            properties: wire::properties(&message, &self.origin, &self.content_type, headers)?,
-            body: message.payload.0,
-        })
-    }
+/// Users' code that needs the decoded payload. Its panic must not fail the rest of the batch.
+fn from_payload<T: Decode, U>(
+    derive: impl Fn(&T, &Message<Raw>) -> Result<U, Failure> + Send + Sync + 'static,
+) -> Derive<U> {
+    let decoding = move |message: &Message<Raw>| match T::from_payload(message.payload.to_vec()) {
+        Ok(payload) => derive(&payload, message),
+        Err(error) => Err(format!("the payload cannot be decoded: {error}").into()),
+    };
+    Box::new(move |message| {
+        catch_unwind(AssertUnwindSafe(|| decoding(message)))
+            .map_err(|panic| Failure::from_panic(&*panic))?
+    })
 }
 
 impl<T: Decode> IntoFuture for ForwardBuilder<T> {

@@ -6,6 +6,7 @@ pub(super) mod collect;
 mod confirm;
 pub(super) mod dead_letters;
 pub(super) mod forward;
+mod handler;
 pub(super) mod publisher;
 pub(super) mod resend;
 pub(super) mod wire;

@@ -7,7 +7,9 @@ use lapin::message::Delivery;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
+use crate::rabbitmq::connection::repair::hex;
 use crate::rabbitmq::inbound::delivery::{field, header, text};
 use crate::rabbitmq::outbound::wire::{Publication, set};
 use crate::store::{Forwarded, IncomingReceipt, JourneyId, ReceiptRequest};
@@ -17,6 +19,7 @@ use crate::{Failure, Sent};
 const RECEIPT_TO: &str = "mq-receipt-to";
 pub(crate) const RECEIPT_ID: &str = "mq-receipt-id";
 const RESEND: &str = "mq-resend";
+const BODY_DIGEST: &str = "mq-body-digest";
 const PROBE: &str = "mq-probe";
 /// As seconds this lies in the year 5138, so a number this large is milliseconds.
 const LEAST_MILLISECONDS: f64 = 1e11;
@@ -44,10 +47,21 @@ pub(crate) enum Outcome {
 }
 
 /// Asks for a receipt. The token keeps a receipt from fitting another database, or a reused id.
-pub(crate) fn request(headers: &mut FieldTable, queue: &str, record: &Forwarded) {
+pub(crate) fn request(headers: &mut FieldTable, queue: &str, record: &Forwarded, body: &[u8]) {
+    set(headers, BODY_DIGEST, &digest(body));
     set(headers, RECEIPT_TO, queue);
     set(headers, RECEIPT_ID, &format!("{}-{:016x}", record.id, record.token));
     headers.insert(RESEND.into(), AMQPValue::LongLongInt(record.resend.into()));
+}
+
+fn digest(body: &[u8]) -> String {
+    hex(&Sha256::digest(body)[..8])
+}
+
+/// Whether its body is the one that a receipt was asked for. A consumer may copy the headers to a
+/// message of its own. `None` if the sender gave no digest.
+pub(crate) fn is_original(delivery: &Delivery) -> Option<bool> {
+    header(delivery, BODY_DIGEST).map(|given| given == digest(&delivery.data))
 }
 
 /// The resend of a broker's dead letter is a manual resend too. Its receipt must outrank the death

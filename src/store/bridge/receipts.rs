@@ -5,11 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::forwarded::{BY_MESSAGE, announcements, select};
 use super::status::{retry_at, sync};
 use super::{Forwarded, State};
-use crate::store::payloads::PAYLOAD;
-use crate::store::rows::BY_ID;
-use crate::store::sql::{
-    EPOCH, NOW, NOW_MICROS, execute, fetch, fetch_and_last, get, list, string, text,
-};
+use crate::store::sql::{EPOCH, NOW, NOW_MICROS, execute, fetch_and_last, list, string};
 use crate::store::{Result, Store};
 use crate::time::Micros;
 
@@ -143,26 +139,5 @@ impl Store {
             })
         });
         work.await
-    }
-
-    /// The SHA-256 of each journey's payload in hex, for those that exist and can be resent.
-    pub(crate) async fn payload_digests(
-        &self,
-        journeys: Vec<JourneyId>,
-    ) -> Result<HashMap<JourneyId, String>> {
-        if journeys.is_empty() {
-            return Ok(HashMap::new());
-        }
-        let sql = format!(
-            "SELECT j.message_id, j.token,
-                (SELECT SHA2({PAYLOAD}, 256) FROM {BY_ID}
-                WHERE id = j.message_id AND group_id IN (j.group_id, 0) LIMIT 1)
-            FROM mq_journey j FORCE INDEX (PRIMARY) WHERE j.message_id IN ({})
-                AND j.group_id IN (SELECT id FROM mq_group WHERE removed = 0)",
-            list(journeys.iter().map(|journey| journey.id)),
-        );
-        let rows = self.work.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
-        let read = |row| Ok((JourneyId { id: get(row, 0)?, token: get(row, 1)? }, text(row, 2)?));
-        rows.iter().map(read).collect()
     }
 }
