@@ -58,6 +58,10 @@ pub(crate) enum Event {
         run: u64,
         ending: Ending,
     },
+    /// The bridge is publishing a message that has used a retry.
+    ForwardRetried {
+        uid: Uid,
+    },
     /// An admin is about to close this message, and then learns that nothing changed.
     Closing {
         group: Group,
@@ -166,6 +170,9 @@ pub(crate) enum Fault {
     FreezeServer,
     KillServer,
     KillBroker,
+    /// A queue that takes nothing is bound beside the one that is fed.
+    FullQueue,
+    DeleteExchange,
     KillWriter,
     SwitchWriter,
 }

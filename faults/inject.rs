@@ -90,6 +90,14 @@ async fn strike(stage: &Stage, fault: Fault, mut rng: fastrand::Rng) -> anyhow::
             broker.start(&[]).await?;
             stage.recorder.record(Event::Injected { fault, process: None, since });
         }
+        Fault::FullQueue | Fault::DeleteExchange => {
+            let (broker, since) = (stage.broker.lock().await, announce(fault, None));
+            match fault {
+                Fault::FullQueue => broker.bind_full_queue(short).await?,
+                _ => broker.delete_exchange().await?,
+            }
+            stage.recorder.record(Event::Injected { fault, process: None, since });
+        }
         Fault::RollingRestart => {
             for slot in &stage.slots {
                 strike_instance(stage, slot, fault, short).await?;

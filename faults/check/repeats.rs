@@ -3,7 +3,7 @@
 use super::facts::Run;
 use super::{Facts, Verdict, Violation};
 use crate::history::Fault::{self, *};
-use crate::history::{SECOND, Time};
+use crate::history::{Event, Record, SECOND, Time};
 
 /// How long a settle may take when nothing is wrong.
 const SETTLE: Time = 3 * SECOND;
@@ -62,7 +62,7 @@ fn may_be_unsettled(facts: &Facts<'_>, run: &Run, again: Time) -> bool {
         || (held_up && facts.struck(&[RollingRestart], run.process, time).next().is_some())
 }
 
-/// Crashes, lost claims, postponements and shutdowns use up no retry.
+/// Crashes, lost claims, postponements, shutdowns and the broker's trouble use up no retry.
 pub(super) fn retries(facts: &Facts<'_>, verdict: &mut Verdict) {
     let mut failures = 0;
     for ((group, uid), runs) in &facts.runs {
@@ -78,6 +78,11 @@ pub(super) fn retries(facts: &Facts<'_>, verdict: &mut Verdict) {
             failed += u32::from(run.failed);
         }
         failures += failed as usize;
+    }
+    for Record(.., event) in facts.history {
+        if let Event::ForwardRetried { uid } = event {
+            verdict.fail(Violation::RetryUsed, format!("{uid} on its way to the broker"));
+        }
     }
     verdict.count("failures", failures);
 }

@@ -233,6 +233,7 @@ fn only_a_failure_uses_a_retry() {
     retried(sent.clone().try_run(2, 1, (Group::Plain, 1), 0, Ending::Failed)).shows(&[]);
     retried(sent.clone().try_run(2, 1, (Group::Plain, 1), 0, Ending::Spared)).shows(&[RetryUsed]);
     retried(sent).shows(&[RetryUsed]);
+    Story::new().at(2, Event::ForwardRetried { uid: 906 }).shows(&[RetryUsed]);
 }
 
 #[test]

@@ -99,7 +99,7 @@ pub(crate) async fn run(role: Role) -> anyhow::Result<()> {
 
     if app.role.consumes {
         handle::subscribe(&app).await?;
-        bridge(&app.queue).await?;
+        bridge(&app.queue, &app.recorder).await?;
         let schedule = || app.queue.schedule("tick", &Kind::Tick.sent_to(), &0);
         insist(|| schedule().catch_up(CatchUp::UpTo(10_000)).every(TICK)).await?;
     } else {
@@ -139,7 +139,7 @@ where
     }
 }
 
-async fn bridge(queue: &Queue) -> anyhow::Result<()> {
+async fn bridge(queue: &Queue, recorder: &Recorder) -> anyhow::Result<()> {
     let url = std::env::var("AMQP_URL")?;
     let topology = || {
         let arrivals = BrokerQueue::quorum("arrivals").bind("faults", "bridged");
@@ -149,7 +149,14 @@ async fn bridge(queue: &Queue) -> anyhow::Result<()> {
     let bridge = insist(|| Bridge::to(queue, &url).topology(topology())).await?;
     let (sent, arrived) = (Kind::Bridged.sent_to(), Kind::Bridged.handled_from());
     insist(|| {
-        let forward = bridge.forward(&sent, "faults").group(BRIDGE);
+        let recorder = recorder.clone();
+        let forward =
+            bridge.forward(&sent, "faults").group(BRIDGE).body_with(move |&uid, message| {
+                if message.retry_count > 0 {
+                    recorder.record(Event::ForwardRetried { uid });
+                }
+                uid
+            });
         let forward = forward.retry(Fixed::new(Duration::from_secs(1)));
         forward.subscription(|options| options.retention(Kind::Plain.retention()))
     })

@@ -6,6 +6,7 @@ mod fleet;
 mod proxy;
 mod refusals;
 mod service;
+mod topology;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
