@@ -81,7 +81,8 @@ impl<S: Sink> Task for Consume<S> {
     type Error = Infallible;
 
     async fn run_once(&mut self) -> Result<(), Infallible> {
-        if let Err(problem) = self.connect_and_consume().await {
+        // Boxed here and in `prepare`, or the futures nest deeper than the compiler allows.
+        if let Err(problem) = Box::pin(self.connect_and_consume()).await {
             self.link.down(problem);
         }
         Ok(())
@@ -134,7 +135,8 @@ impl<S: Sink> Consume<S> {
         let channel = ask("cannot open a channel", open).await?;
         match self.listener.sink.turn() {
             Some(turn) => {
-                turn.take(connection, &channel, &self.link, || self.check_database()).await?
+                Box::pin(turn.take(connection, &channel, &self.link, || self.check_database()))
+                    .await?
             }
             None => self.check_database().await?,
         }
