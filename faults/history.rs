@@ -12,9 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::traffic::{Group, Kind, Uid};
 
-/// Microseconds since 1970, by the clock that the database reads.
+/// Microseconds since 1970, by the true clock. The database reads it too, except during a step.
 pub(crate) type Time = i64;
 pub(crate) const SECOND: Time = 1_000_000;
+/// How far [`Fault::StepClock`] moves the database's clock, which is more than twice `stuck_timeout`.
+pub(crate) const CLOCK_STEP: Time = 12 * SECOND;
 /// One start of one instance. The conductor is 0.
 pub(crate) type Process = u64;
 
@@ -60,6 +62,14 @@ pub(crate) enum Event {
     },
     /// The bridge is publishing a message that has used a retry.
     ForwardRetried {
+        uid: Uid,
+    },
+    /// A handler is about to block its thread.
+    Blocking,
+    /// This process has subscribed, and can decode both shapes of payload.
+    NewVersion,
+    /// A message of the group with two versions has died.
+    DeadLetter {
         uid: Uid,
     },
     /// An admin is about to close this message, and then learns that nothing changed.
@@ -157,6 +167,8 @@ pub(crate) enum Fault {
     AbortHandler,
     RollingRestart,
     SkewClock,
+    /// Handlers block all threads of the runtime, for longer than `stuck_timeout`.
+    BlockThreads,
     ExhaustPool,
     CutConnections,
     DelayConnections,
@@ -168,6 +180,8 @@ pub(crate) enum Fault {
     ReadOnly,
     /// Long enough that callers give up on their futures, and then get the answers after all.
     FreezeServer,
+    /// The database's clock steps forward or back, and after a while steps to the true time again.
+    StepClock,
     KillServer,
     KillBroker,
     /// A queue that takes nothing is bound beside the one that is fed.

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::Options;
-use crate::history::{Event, Fault, Process, Time, now};
+use crate::history::{CLOCK_STEP, Event, Fault, Process, SECOND, Time, now};
 use crate::instance::Order;
 use crate::stage::{CONSUMERS, Slot, Stage};
 
@@ -68,6 +68,7 @@ async fn strike(stage: &Stage, fault: Fault, mut rng: fastrand::Rng) -> anyhow::
     match fault {
         Fault::ReadOnly
         | Fault::FreezeServer
+        | Fault::StepClock
         | Fault::KillServer
         | Fault::KillWriter
         | Fault::SwitchWriter => {
@@ -79,6 +80,13 @@ async fn strike(stage: &Stage, fault: Fault, mut rng: fastrand::Rng) -> anyhow::
                     database.writer().run("SET GLOBAL read_only = OFF").await?;
                 }
                 Fault::FreezeServer => database.freeze(short + Duration::from_secs(3)).await,
+                Fault::StepClock => {
+                    database
+                        .set_clock(if rng.bool() { 1 } else { -1 } * CLOCK_STEP / SECOND)
+                        .await?;
+                    sleep(short).await;
+                    database.set_clock(0).await?;
+                }
                 Fault::KillServer => database.crash(short / 2).await?,
                 _ => database.move_writer(fault == Fault::KillWriter, &stage.recorder).await?,
             }
@@ -102,6 +110,10 @@ async fn strike(stage: &Stage, fault: Fault, mut rng: fastrand::Rng) -> anyhow::
             for slot in &stage.slots {
                 strike_instance(stage, slot, fault, short).await?;
             }
+        }
+        Fault::BlockThreads => {
+            let slot = &stage.slots[rng.usize(..CONSUMERS)];
+            strike_instance(stage, slot, fault, stage.stuck_timeout * 3 / 2).await?;
         }
         Fault::SkewClock => {
             let first = rng.usize(..stage.slots.len());
@@ -152,6 +164,10 @@ async fn strike_instance(
             instance.signal(Signal::STOP)?;
             sleep(time).await;
             instance.signal(Signal::CONT)?;
+        }
+        Fault::BlockThreads => {
+            instance.order(Order::Block(time)).await?;
+            sleep(time).await;
         }
         Fault::ExhaustPool => {
             instance.order(Order::HoldPool(time * 2)).await?;

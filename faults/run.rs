@@ -98,12 +98,13 @@ async fn record_tables(conn: &mut MySqlConnection, recorder: &Recorder) -> anyho
         recorder.record(Event::Effects { group, uids });
     }
     // The schedule ticks until the last instance stops, so a tick may be left pending.
-    let left = "SELECT COALESCE(CAST(g.name AS CHAR), ''), CAST(CAST(m.payload AS CHAR) AS UNSIGNED), m.status
+    let left = "SELECT COALESCE(CAST(g.name AS CHAR), ''), m.status,
+            CAST(REGEXP_SUBSTR(CAST(m.payload AS CHAR), '[0-9]+') AS UNSIGNED)
         FROM mq_message m LEFT JOIN mq_group g ON g.id = m.group_id
         WHERE m.status <> 2 AND (m.topic <> 'tick' OR m.status <> 0)";
     for row in sqlx::query(left).fetch_all(&mut *conn).await? {
         let group = Group::named(row.try_get_unchecked(0)?);
-        recorder.record(Event::Left { group, uid: row.try_get(1)?, status: row.try_get(2)? });
+        recorder.record(Event::Left { group, uid: row.try_get(2)?, status: row.try_get(1)? });
     }
     let keys: i64 = sqlx::query_scalar("SELECT COUNT(*) FROM mq_order").fetch_one(conn).await?;
     recorder.record(Event::HeldKeys { keys: keys.cast_unsigned() });

@@ -8,6 +8,35 @@ use serde::{Deserialize, Serialize};
 /// Each payload is a number that no other message of the run has.
 pub(crate) type Uid = u64;
 
+/// What producers send. An instance of the old version decodes only a bare [`Uid`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Payload {
+    Old(Uid),
+    New { uid: Uid },
+}
+
+impl Payload {
+    pub(crate) fn new(kind: Kind, uid: Uid) -> Self {
+        if kind == Kind::Versioned && has_new_shape(uid) {
+            Self::New { uid }
+        } else {
+            Self::Old(uid)
+        }
+    }
+}
+
+impl From<Payload> for Uid {
+    fn from((Payload::Old(uid) | Payload::New { uid }): Payload) -> Self {
+        uid
+    }
+}
+
+/// Which messages of [`Kind::Versioned`] only the new version can decode.
+pub(crate) fn has_new_shape(uid: Uid) -> bool {
+    uid % 2 == 1
+}
+
 /// The bridge's name, which is also the group that forwards.
 pub(crate) const BRIDGE: &str = "rabbitmq";
 pub(crate) const TICK: Duration = Duration::from_millis(500);
@@ -25,6 +54,8 @@ pub(crate) enum Kind {
     Bridged,
     /// Bridged too, with a deduplication key that the sender soon purges and uses again.
     Reused,
+    /// In two shapes, as during a rolling deploy.
+    Versioned,
     /// Sent by a schedule.
     Tick,
 }
@@ -43,11 +74,12 @@ pub(crate) enum Group {
     Once,
     Arrived,
     Reused,
+    Versioned,
     Tick,
 }
 
 impl Kind {
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::Plain,
         Self::Delayed,
         Self::Keyed,
@@ -56,13 +88,24 @@ impl Kind {
         Self::Once,
         Self::Bridged,
         Self::Reused,
+        Self::Versioned,
         Self::Tick,
     ];
 
     pub(crate) fn sent_to(self) -> Topic<Uid> {
         Topic::new(
-            ["plain", "delayed", "keyed", "ordered", "groups", "once", "bridged", "reused", "tick"]
-                [self as usize],
+            [
+                "plain",
+                "delayed",
+                "keyed",
+                "ordered",
+                "groups",
+                "once",
+                "bridged",
+                "reused",
+                "versioned",
+                "tick",
+            ][self as usize],
         )
     }
 
@@ -92,6 +135,7 @@ impl Kind {
             Self::Once => &[Group::Once],
             Self::Bridged => &[Group::Arrived],
             Self::Reused => &[Group::Reused],
+            Self::Versioned => &[Group::Versioned],
             Self::Tick => &[Group::Tick],
         }
     }

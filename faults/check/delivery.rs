@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{Facts, Verdict, Violation};
-use crate::history::Outcome;
+use crate::history::{CLOCK_STEP, Outcome};
 use crate::traffic::{Group, Kind, TICK, Uid};
 
 const DEAD: u8 = 3;
@@ -60,7 +60,7 @@ pub(super) fn messages(facts: &Facts<'_>, verdict: &mut Verdict) {
                 );
             }
             if let (Some(due), Some(first)) = (letter.due, runs.first())
-                && first.began < due
+                && first.began + facts.clock_doubt((tx.began, first.began)) < due
             {
                 verdict
                     .fail(Violation::Early, format!("{uid} began {} µs early", due - first.began));
@@ -132,7 +132,8 @@ pub(super) fn ticks(facts: &Facts<'_>, verdict: &mut Verdict) {
     let mut ids: BTreeMap<Uid, HashSet<u64>> = BTreeMap::new();
     for (&(_, due), runs) in facts.runs.iter().filter(|((group, _), _)| *group == Group::Tick) {
         ids.insert(due, runs.iter().map(|run| run.id).collect());
-        if runs[0].began < due.cast_signed() {
+        let (began, due) = (runs[0].began, due.cast_signed());
+        if began + facts.clock_doubt((due - CLOCK_STEP, began)) < due {
             verdict.fail(Violation::Early, format!("the tick of {due}"));
         }
     }

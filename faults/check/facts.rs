@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use crate::history::{Ending, Event, Fault, Letter, Outcome, Process, Record, Time};
-use crate::traffic::{Group, Kind, Uid};
+use crate::history::{CLOCK_STEP, Ending, Event, Fault, Letter, Outcome, Process, Record, Time};
+use crate::traffic::{Group, Kind, Uid, has_new_shape};
 
 #[derive(Debug)]
 pub(super) struct Transaction<'a> {
@@ -61,6 +61,10 @@ pub(super) struct Facts<'a> {
     pub(super) closed: HashSet<(Group, Uid)>,
     /// In the order that they began.
     pub(super) spells: Vec<Spell>,
+    /// Each process of the new version, and since when it has been subscribed.
+    pub(super) new_versions: Vec<(Process, Time)>,
+    /// When each message that only those can decode was sent.
+    pub(super) new_shapes: HashMap<Uid, Time>,
 }
 
 impl<'a> Facts<'a> {
@@ -81,6 +85,10 @@ impl<'a> Facts<'a> {
                         committed,
                     };
                     facts.transactions.insert(tx, transaction);
+                    let new = letters
+                        .iter()
+                        .filter(|it| kind == Kind::Versioned && has_new_shape(it.uid));
+                    facts.new_shapes.extend(new.map(|letter| (letter.uid, time)));
                 }
                 Event::Duplicates { tx, ref uids } => facts.change(tx, |tx| tx.duplicates = uids),
                 Event::Ended { tx, outcome, error } => {
@@ -109,6 +117,7 @@ impl<'a> Facts<'a> {
                             (Some(time), ending == Ending::Ok, ending == Ending::Failed);
                     }
                 }
+                Event::NewVersion => facts.new_versions.push((process, time)),
                 Event::Closing { group, uid } => *closes.entry((group, uid)).or_default() += 1,
                 Event::NotClosed { group, uid } => *closes.entry((group, uid)).or_default() -= 1,
                 Event::Injected { fault, process, since } => {
@@ -136,6 +145,11 @@ impl<'a> Facts<'a> {
 
     pub(super) fn runs_of(&self, group: Group, uid: Uid) -> &[Run] {
         self.runs.get(&(group, uid)).map_or(&[], Vec::as_slice)
+    }
+
+    /// How far steps of the database's clock between two times may have moved a due time.
+    pub(super) fn clock_doubt(&self, time: (Time, Time)) -> Time {
+        self.struck(&[Fault::StepClock], 0, time).count() as Time * CLOCK_STEP
     }
 
     /// The faults of these kinds that touched a process between two times.

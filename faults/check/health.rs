@@ -11,7 +11,7 @@ const RESUMES_WITHIN: Time = 5 * SECOND;
 const MOST_GROWTH: f64 = 1.25;
 
 pub(super) fn ending(facts: &Facts<'_>, verdict: &mut Verdict) {
-    let (mut over, mut resent, mut skews) = (false, 0, 0);
+    let (mut over, mut resent, mut skews, mut blocked) = (false, 0, 0, 0);
     for Record(.., event) in facts.history {
         match event {
             Event::Left { group, uid, status: status @ 0..2 } => {
@@ -29,6 +29,7 @@ pub(super) fn ending(facts: &Facts<'_>, verdict: &mut Verdict) {
             }
             Event::Resent { messages } => resent += *messages as usize,
             Event::Skewed { .. } => skews += 1,
+            Event::Blocking => blocked += 1,
             Event::Over { .. } => over = true,
             _ => {}
         }
@@ -38,6 +39,7 @@ pub(super) fn ending(facts: &Facts<'_>, verdict: &mut Verdict) {
     }
     verdict.count("resent", resent);
     verdict.count("skews", skews);
+    verdict.count("blocked_threads", blocked);
     verdict.count("faults", facts.spells.len());
 }
 
@@ -55,7 +57,11 @@ pub(super) fn coverage(facts: &Facts<'_>, verdict: &mut Verdict) {
         }
     }
     let last_send = facts.transactions.values().map(|tx| tx.began).max().unwrap_or(0);
-    if latest.get(&Group::Tick).is_some_and(|tick| *tick < last_send - RESUMES_WITHIN) {
+    // After a step back, no tick is due until the clock has made up for it.
+    let stopped = |&tick: &Time| {
+        tick + facts.clock_doubt((tick - RESUMES_WITHIN, last_send)) < last_send - RESUMES_WITHIN
+    };
+    if latest.get(&Group::Tick).is_some_and(stopped) {
         verdict.fail(Violation::TickLostOrDoubled, "the schedule stopped".into());
     }
 }

@@ -7,6 +7,7 @@ mod order;
 mod repeats;
 #[cfg(test)]
 mod tests;
+mod versions;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -33,6 +34,8 @@ pub(crate) enum Violation {
     UnexplainedDuplicate,
     /// A message lost a retry though its handler had not failed.
     RetryUsed,
+    /// A message died though an instance that could decode it was there.
+    ValidMessageDied,
     TickLostOrDoubled,
     LockError,
     /// Something is pending, running or holding a key after the drain.
@@ -73,6 +76,7 @@ pub(crate) fn judge(history: &[Record]) -> Verdict {
         order::effects,
         repeats::duplicates,
         repeats::retries,
+        versions::deaths,
         health::ending,
         health::coverage,
         health::failovers,

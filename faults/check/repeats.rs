@@ -1,6 +1,7 @@
 //! A message runs again only after a failure, or after a fault that the docs name.
 
 use super::facts::Run;
+use super::versions::may_be_declined;
 use super::{Facts, Verdict, Violation};
 use crate::history::Fault::{self, *};
 use crate::history::{Event, Record, SECOND, Time};
@@ -10,7 +11,7 @@ const SETTLE: Time = 3 * SECOND;
 /// These can cost an instance its claims.
 const LOSES_CLAIMS: &[Fault] =
     &[KillInstance, AbortHandler, FreezeInstance, SwallowConnections, Partition];
-const STALLS: &[Fault] = &[FreezeInstance, SwallowConnections, Partition];
+const STALLS: &[Fault] = &[FreezeInstance, BlockThreads, SwallowConnections, Partition];
 /// These only hold a settle up, which matters if its process then ends.
 const HOLDS_UP: &[Fault] = &[
     DelayConnections,
@@ -62,13 +63,13 @@ fn may_be_unsettled(facts: &Facts<'_>, run: &Run, again: Time) -> bool {
         || (held_up && facts.struck(&[RollingRestart], run.process, time).next().is_some())
 }
 
-/// Crashes, lost claims, postponements, shutdowns and the broker's trouble use up no retry.
+/// Crashes, lost claims, postponements, shutdowns, old versions and the broker's trouble use up no retry.
 pub(super) fn retries(facts: &Facts<'_>, verdict: &mut Verdict) {
     let mut failures = 0;
     for ((group, uid), runs) in &facts.runs {
         let mut failed = 0;
         for run in runs {
-            if run.retries > failed {
+            if run.retries > failed && !may_be_declined(facts, *group, *uid, run.began) {
                 let detail = format!(
                     "{uid} in {group:?} has {} retries after {failed} failures",
                     run.retries

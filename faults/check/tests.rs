@@ -173,7 +173,10 @@ fn a_key_runs_in_order_and_one_at_a_time() {
         plain(&sent, 12, 10).shows(&[OutOfOrder]);
         plain(&sent, 10, 10).shows(&[OutOfOrder]);
         plain(&sent, 10, 10).fault(Fault::FreezeInstance, Some(1), 10, 11).shows(&[]);
-        plain(&sent, 10, 10).fault(Fault::Partition, Some(1), 10, 11).shows(&[OutOfOrder]);
+        for fault in [Fault::Partition, Fault::BlockThreads, Fault::StepClock] {
+            let process = (fault != Fault::StepClock).then_some(1);
+            plain(&sent, 10, 10).fault(fault, process, 9, 11).shows(&[OutOfOrder]);
+        }
     }
     let racing = once(Story::new().send(1, 1, Kind::Ordered).send(1, 2, Kind::Ordered));
     plain(&racing, 12, 10).effects(Group::OrderedOnce, &[2, 1]).shows(&[]);
@@ -203,6 +206,58 @@ fn nothing_is_early() {
 }
 
 #[test]
+fn a_step_of_the_clock_excuses_no_more_earliness_than_its_size() {
+    let due = Letter { due: Some(40 * SECOND), ..letter(1) };
+    let sent = Story::new().attempt(10, Kind::Delayed, vec![due], Outcome::Committed, true);
+    let stepped = |from, to| sent.clone().fault(Fault::StepClock, None, from, to);
+    stepped(20, 30).run(28, 1, Group::Delayed, 1).shows(&[]);
+    stepped(20, 30).run(27, 1, Group::Delayed, 1).shows(&[Early]);
+    stepped(2, 5).run(28, 1, Group::Delayed, 1).shows(&[Early]);
+}
+
+#[test]
+fn a_second_run_beside_a_blocked_one_is_a_duplicate() {
+    let began = Event::Began { run: 500, group: Group::Plain, uid: 1, id: 1, retries: 0 };
+    let blocked = Story::new().send(1, 1, Kind::Plain).at(10, began);
+    let blocked = blocked.at(18, Event::Finished { run: 500, ending: Ending::Ok });
+    let blocked = blocked.fault(Fault::BlockThreads, Some(1), 10, 18);
+    blocked.clone().shows(&[]);
+    blocked.run(16, 2, Group::Plain, 1).shows(&[UnexplainedDuplicate]);
+}
+
+#[test]
+fn a_new_shape_neither_dies_nor_uses_a_retry_while_the_new_version_is_there() {
+    let group = Group::Versioned;
+    let sent = |uid| Story::new().by(0, 5, Event::NewVersion).send(10, uid, Kind::Versioned);
+    let retried = |uid| sent(uid).try_run(20, 6, (group, uid), 1, Ending::Ok);
+    let died = |uid| {
+        let dead = Event::Left { group: Some(group), uid, status: 3 };
+        sent(uid).at(20, Event::DeadLetter { uid }).at(999, dead)
+    };
+    sent(1).run(20, 5, group, 1).shows(&[]);
+    for (story, violation) in [(retried(1), RetryUsed), (died(1), ValidMessageDied)] {
+        let with = |fault, process, from, to| story.clone().fault(fault, process, from, to);
+        with(Fault::KillInstance, Some(5), 2, 2).shows(&[]);
+        with(Fault::Partition, Some(5), 12, 19).shows(&[]);
+
+        for unexplained in [
+            story.clone(),
+            with(Fault::KillInstance, Some(2), 12, 12),
+            with(Fault::KillInstance, Some(5), 30, 30),
+            with(Fault::KillInstance, Some(5), 2, 2).by(3, 6, Event::NewVersion),
+            with(Fault::Partition, Some(5), 1, 3),
+            with(Fault::BlockThreads, Some(5), 12, 19),
+            with(Fault::StepClock, None, 12, 19),
+        ] {
+            unexplained.shows(&[violation]);
+        }
+    }
+    // Every version can decode the old shape.
+    retried(2).fault(Fault::KillInstance, Some(5), 2, 2).shows(&[RetryUsed]);
+    died(2).fault(Fault::KillInstance, Some(5), 2, 2).shows(&[ValidMessageDied]);
+}
+
+#[test]
 fn a_duplicate_needs_a_fault_of_the_right_kind_process_and_time() {
     let twice = Story::new().send(1, 1, Kind::Plain).run(10, 1, Group::Plain, 1).run(
         60,
@@ -219,6 +274,8 @@ fn a_duplicate_needs_a_fault_of_the_right_kind_process_and_time() {
         with(Fault::KillInstance, Some(2), 12, 12),
         with(Fault::KillInstance, Some(1), 30, 30),
         with(Fault::SkewClock, Some(1), 10, 12),
+        with(Fault::StepClock, None, 10, 60),
+        with(Fault::BlockThreads, Some(1), 10, 60),
         with(Fault::RollingRestart, Some(1), 11, 12),
         with(Fault::KillServer, None, 10, 20),
     ] {

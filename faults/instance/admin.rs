@@ -11,7 +11,9 @@ use crate::traffic::{Group, Kind};
 
 pub(super) async fn run(app: Arc<App>) {
     loop {
-        for kind in Kind::ALL.into_iter().filter(|kind| *kind != Kind::Tick) {
+        for kind in
+            Kind::ALL.into_iter().filter(|kind| !matches!(kind, Kind::Tick | Kind::Versioned))
+        {
             for &group in kind.groups() {
                 let _ = tend(&app, kind, group).await;
                 tokio::time::sleep(Duration::from_millis(100)).await;

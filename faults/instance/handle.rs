@@ -1,20 +1,23 @@
-//! Handlers that mostly work, and now and then fail, panic, hang or abort.
+//! Handlers that mostly work, and now and then fail, panic, hang, block or abort.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use reliable_mq::{Error, Failure, Fixed, Message};
+use reliable_mq::{DeadLetter, Decode, Error, Failure, Fixed, Message, Topic};
 
 use super::{App, deadlock, insist};
-use crate::history::{Ending, Event, Recorder};
-use crate::traffic::{Group, Kind, Uid};
+use crate::history::{Ending, Event};
+use crate::traffic::{Group, Kind, Payload, Uid};
 
-const TIMEOUT: Duration = Duration::from_secs(3);
+/// Longer than handlers block, since a runtime that is stuck past it gives up its messages.
+fn timeout(app: &App) -> Duration {
+    app.role.stuck_timeout * 5 / 2
+}
 
 /// Records the end of a run, however it ends.
 struct Run<'a> {
-    recorder: &'a Recorder,
+    app: &'a App,
     number: u64,
     began: Instant,
     /// `None` until it returns or panics.
@@ -23,9 +26,9 @@ struct Run<'a> {
 
 impl Drop for Run<'_> {
     fn drop(&mut self) {
-        let timed_out = self.began.elapsed() > TIMEOUT * 2 / 3;
+        let timed_out = self.began.elapsed() > timeout(self.app) * 2 / 3;
         let ending = self.ending.unwrap_or(if timed_out { Ending::Failed } else { Ending::Spared });
-        self.recorder.record(Event::Finished { run: self.number, ending });
+        self.app.recorder.record(Event::Finished { run: self.number, ending });
     }
 }
 
@@ -35,33 +38,60 @@ pub(super) async fn subscribe(app: &Arc<App>) -> Result<(), Error> {
         insist(|| app.queue.declare(&topic, kind.groups().iter().map(|group| group.name())))
             .await?;
         for &group in kind.groups() {
-            insist(|| {
-                let options = app.queue.subscribe(&topic).group(group.name());
-                let options = options.concurrency(if group.is_exactly_once() { 3 } else { 16 });
-                let options =
-                    options.retry(Fixed::new(Duration::from_millis(200))).timeout(TIMEOUT);
-                let app = app.clone();
-                options
-                    .retention(kind.retention())
-                    .handle(move |message| async move { handle(&app, group, message).await })
-            })
-            .await?;
+            match group == Group::Versioned && app.role.new_version {
+                true => subscribe_as::<Payload>(app, kind, group).await?,
+                false => subscribe_as::<Uid>(app, kind, group).await?,
+            }
         }
+    }
+    if app.role.new_version {
+        app.recorder.record(Event::NewVersion);
     }
     Ok(())
 }
 
-async fn handle(app: &App, group: Group, message: Message<Uid>) -> Result<(), Failure> {
+async fn subscribe_as<T>(app: &Arc<App>, kind: Kind, group: Group) -> Result<(), Error>
+where
+    T: Decode + Copy + Into<Uid>,
+{
+    let topic = Topic::<T>::parse(kind.handled_from().name())?;
+    insist(|| {
+        let options = app.queue.subscribe(&topic).group(group.name());
+        let options = options.concurrency(if group.is_exactly_once() { 3 } else { 16 });
+        let options = options.retry(Fixed::new(Duration::from_millis(200))).timeout(timeout(app));
+        let (mut options, app) = (options.retention(kind.retention()), app.clone());
+        if group == Group::Versioned {
+            let recorder = app.recorder.clone();
+            options = options.on_dead_letter(move |dead: DeadLetter| async move {
+                let uid = serde_json::from_slice::<Payload>(&dead.payload)?.into();
+                recorder.record(Event::DeadLetter { uid });
+                Ok(())
+            });
+        }
+        options.handle(move |message| async move { handle(&app, group, message).await })
+    })
+    .await
+}
+
+async fn handle<T>(app: &App, group: Group, message: Message<T>) -> Result<(), Failure>
+where
+    T: Copy + Into<Uid>,
+{
     let uid = match group {
         Group::Tick => message.execute_at.duration_since(UNIX_EPOCH)?.as_micros() as Uid,
-        _ => message.payload,
+        _ => message.payload.into(),
     };
-    let mut run =
-        Run { recorder: &app.recorder, number: app.number(), began: Instant::now(), ending: None };
+    let mut run = Run { app, number: app.number(), began: Instant::now(), ending: None };
     let (id, retries) = (message.id, message.retry_count);
     app.recorder.record(Event::Began { run: run.number, group, uid, id, retries });
 
-    let behaves = group == Group::Tick || app.draining.is_cancelled();
+    let block = app.blocked_until.lock().saturating_duration_since(Instant::now());
+    if !block.is_zero() {
+        app.recorder.record(Event::Blocking);
+        std::thread::sleep(block);
+    }
+
+    let behaves = matches!(group, Group::Tick | Group::Versioned) || app.draining.is_cancelled();
     let dice = if behaves { u32::MAX } else { app.rng.lock().u32(..10_000) };
     match dice {
         0..10 => return Err(Failure::postpone(Duration::from_millis(50))),
@@ -71,12 +101,17 @@ async fn handle(app: &App, group: Group, message: Message<Uid>) -> Result<(), Fa
         }
         _ => {}
     }
-    let result = work(app, group, &message, dice).await;
+    let result = work(app, group, message, dice).await;
     run.ending = Some(if result.is_ok() { Ending::Ok } else { Ending::Failed });
     result
 }
 
-async fn work(app: &App, group: Group, message: &Message<Uid>, dice: u32) -> Result<(), Failure> {
+async fn work<T: Into<Uid>>(
+    app: &App,
+    group: Group,
+    message: Message<T>,
+    dice: u32,
+) -> Result<(), Failure> {
     if !group.is_exactly_once() {
         return misbehave(app, dice).await;
     }
@@ -86,7 +121,7 @@ async fn work(app: &App, group: Group, message: &Message<Uid>, dice: u32) -> Res
         deadlock::swallow(app, &mut tx).await;
     }
     let effect = sqlx::query("INSERT INTO effect (group_name, uid) VALUES (?, ?)");
-    effect.bind(group.name()).bind(message.payload).execute(&mut *tx).await?;
+    effect.bind(group.name()).bind::<Uid>(message.payload.into()).execute(&mut *tx).await?;
     if app.one_in(300) {
         deadlock::swallow(app, &mut tx).await;
     }

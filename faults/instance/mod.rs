@@ -8,7 +8,7 @@ mod produce;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use reliable_mq::rabbitmq::{Bridge, BrokerQueue, Exchange, Topology};
@@ -36,12 +36,16 @@ pub(crate) struct Role {
     pub(crate) rate: f64,
     /// One that does not consume is the admin.
     pub(crate) consumes: bool,
+    /// It can decode the new shape of payload.
+    pub(crate) new_version: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     /// The next handler aborts the process.
     Abort,
+    /// Every handler that starts within this time blocks its thread until the end of it.
+    Block(Duration),
     HoldPool(Duration),
     /// Send no more, and let handlers succeed.
     Drain,
@@ -55,6 +59,7 @@ struct App {
     rng: Mutex<fastrand::Rng>,
     numbers: AtomicU64,
     abort: AtomicBool,
+    blocked_until: Mutex<Instant>,
     draining: CancellationToken,
 }
 
@@ -90,6 +95,7 @@ pub(crate) async fn run(role: Role) -> anyhow::Result<()> {
         rng: Mutex::new(fastrand::Rng::with_seed(role.seed ^ (role.process << 32))),
         numbers: AtomicU64::new(0),
         abort: AtomicBool::new(false),
+        blocked_until: Mutex::new(Instant::now()),
         draining: CancellationToken::new(),
         role,
         queue,
@@ -117,6 +123,7 @@ pub(crate) async fn run(role: Role) -> anyhow::Result<()> {
     while let Some(order) = orders.next_line().await? {
         match serde_json::from_str(&order)? {
             Order::Abort => app.abort.store(true, Relaxed),
+            Order::Block(time) => *app.blocked_until.lock() = Instant::now() + time,
             Order::HoldPool(time) => drop(tokio::spawn(hold_pool(app.pool.clone(), time))),
             Order::Drain => app.draining.cancel(),
         }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use reliable_mq::{Error, InTransaction, Outgoing};
+use reliable_mq::{Error, InTransaction, Outgoing, Topic};
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlDatabaseError;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{App, deadlock};
 use crate::history::{Event, Letter, Outcome, SECOND, now};
-use crate::traffic::{Kind, Uid};
+use crate::traffic::{Kind, Payload, Uid};
 
 pub(super) const TASKS: usize = 3;
 /// As a web framework does, this drops the future wherever it is.
@@ -19,7 +19,7 @@ const ORDERING_KEYS: u64 = 200;
 const REUSED_KEYS: u64 = 30;
 
 /// Each kind, with the most messages that one transaction sends.
-const MIX: [(Kind, usize); 10] = [
+const MIX: [(Kind, usize); 11] = [
     (Kind::Plain, 1),
     (Kind::Plain, 500),
     (Kind::Delayed, 40),
@@ -30,6 +30,7 @@ const MIX: [(Kind, usize); 10] = [
     (Kind::Once, 6),
     (Kind::Bridged, 10),
     (Kind::Reused, 10),
+    (Kind::Versioned, 20),
 ];
 
 struct Request<'a> {
@@ -120,7 +121,8 @@ impl<'a> Request<'a> {
 
     async fn send(&self, tx: &mut impl InTransaction) -> Result<(), Error> {
         let messages: Vec<_> = self.letters.iter().map(|letter| self.outgoing(letter)).collect();
-        let sent = self.app.queue.send_all(tx, &self.kind.sent_to(), messages).await?;
+        let topic = Topic::parse(self.kind.sent_to().name())?;
+        let sent = self.app.queue.send_all(tx, &topic, messages).await?;
         let duplicates = self.letters.iter().zip(sent).filter(|(_, sent)| sent.duplicate);
         let uids: Vec<Uid> = duplicates.map(|(letter, _)| letter.uid).collect();
         if !uids.is_empty() {
@@ -129,8 +131,8 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    fn outgoing(&self, letter: &Letter) -> Outgoing<Uid> {
-        let message = Outgoing::new(&letter.uid);
+    fn outgoing(&self, letter: &Letter) -> Outgoing<Payload> {
+        let message = Outgoing::new(&Payload::new(self.kind, letter.uid));
         let micros = |time: i64| Duration::from_micros(time.max(0).cast_unsigned());
         match (letter.key, letter.due) {
             (Some(key), _) if self.kind.is_deduplicated() => message.dedup_key(key.to_string()),

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::Context;
 use rustix::process::Signal;
 use sqlx::mysql::MySqlConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor, MySqlConnection, MySqlPool, Row};
@@ -10,7 +11,9 @@ use tokio::sync::{Mutex, watch};
 
 use super::cluster::Cluster;
 use super::service::Service;
+use super::{Clock, wait_for};
 use crate::Topology;
+use crate::history::{SECOND, now};
 
 const TABLES: &str = "
     CREATE TABLE ledger (tx BIGINT UNSIGNED PRIMARY KEY);
@@ -58,7 +61,11 @@ impl Database {
         let cluster = topology.map(Cluster::new);
         let nodes = match &cluster {
             Some(cluster) => cluster.form(["a", "b", "c"].map(service)).await?,
-            None => vec![Node::start(service("server"), &[]).await?],
+            None => {
+                let mut server = service("server");
+                server.clock = Some(Clock::new(directory.join("clock"))?);
+                vec![Node::start(server, &[]).await?]
+            }
         };
         let port = watch::Sender::new(nodes[0].admin.get_port());
         let password = uuid::Uuid::new_v4().simple().to_string();
@@ -103,6 +110,18 @@ impl Database {
         service.signal(Signal::STOP);
         tokio::time::sleep(time).await;
         service.signal(Signal::CONT);
+    }
+
+    /// Steps the server's clock to this many seconds from the true time, and waits until it has.
+    pub(crate) async fn set_clock(&self, seconds: i64) -> anyhow::Result<()> {
+        let clock = self.writer().service.lock().await.clock.clone();
+        clock.context("a cluster keeps the true time")?.set(seconds)?;
+        let stepped = || async {
+            let theirs = self.writer().run("SELECT UNIX_TIMESTAMP()").await.ok()?;
+            let offset = theirs.first()?.parse::<i64>().ok()? - now() / SECOND;
+            (offset.abs_diff(seconds) <= 1).then_some(())
+        };
+        wait_for("the server's clock to step", stepped).await
     }
 
     pub(crate) async fn crash(&self, down_for: Duration) -> anyhow::Result<()> {

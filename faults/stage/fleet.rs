@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -15,7 +14,7 @@ use tokio::process::{Child, Command};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::timeout;
 
-use super::{Database, Weather, proxy};
+use super::{Clock, Database, Weather, proxy};
 use crate::history::{Event, Process, Recorder};
 use crate::instance::{Order, Role};
 
@@ -32,7 +31,7 @@ pub(crate) struct Slot {
 pub(crate) struct Instance {
     role: Role,
     urls: [(&'static str, String); 2],
-    clock: PathBuf,
+    clock: Clock,
     recorder: Recorder,
     child: Option<Child>,
     /// It has been told to drain, which holds for a later process too.
@@ -44,7 +43,7 @@ impl Slot {
         role: Role,
         database: &Database,
         amqp_url: &str,
-        clock: PathBuf,
+        clock: Clock,
         recorder: Recorder,
     ) -> anyhow::Result<Self> {
         let weather = Arc::default();
@@ -52,7 +51,6 @@ impl Slot {
         let urls =
             [("DATABASE_URL", database.application_url(port)), ("AMQP_URL", amqp_url.into())];
         let mut instance = Instance { role, urls, clock, recorder, child: None, draining: false };
-        instance.skew(0)?;
         instance.start().await?;
         Ok(Self { weather, instance: Mutex::new(instance) })
     }
@@ -80,10 +78,7 @@ impl Instance {
         let log = File::create(self.role.history.join(format!("{}.log", self.role.process)))?;
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("--instance").arg(serde_json::to_string(&self.role)?).envs(self.urls.clone());
-        command
-            .env("LD_PRELOAD", std::env::var("FAKETIME_LIBRARY").context("run scripts/faults")?)
-            .env("FAKETIME_TIMESTAMP_FILE", &self.clock)
-            .envs([("FAKETIME_CACHE_DURATION", "1"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")]);
+        command.envs(self.clock.environment());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).kill_on_drop(true);
         let child = self.child.insert(command.spawn()?);
         let mut lines = BufReader::new(child.stdout.take().context("no output")?).lines();
@@ -124,9 +119,6 @@ impl Instance {
     }
 
     pub(crate) fn skew(&self, seconds: i64) -> std::io::Result<()> {
-        // Renamed into place, since the process may read it at any moment.
-        let draft = self.clock.with_extension("new");
-        std::fs::write(&draft, format!("{seconds:+}\n"))?;
-        std::fs::rename(draft, &self.clock)
+        self.clock.set(seconds)
     }
 }

@@ -1,5 +1,6 @@
 //! The servers, proxies and processes of one run. All of them end when it is dropped.
 
+mod clock;
 mod cluster;
 mod database;
 mod fleet;
@@ -14,6 +15,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::sync::Mutex;
 
+use clock::Clock;
 pub(crate) use database::Database;
 pub(crate) use fleet::Slot;
 pub(crate) use proxy::Weather;
@@ -69,8 +71,10 @@ impl Stage {
                 stuck_timeout,
                 rate: f64::from(options.rate) / (CONSUMERS + 1) as f64,
                 consumes: index < CONSUMERS,
+                // The old ones are more, and win most claims.
+                new_version: index == 0,
             };
-            let clock = scratch.0.join(format!("clock-{index}"));
+            let clock = Clock::new(scratch.0.join(format!("clock-{index}")))?;
             slots.push(Slot::new(role, &database, &amqp_url, clock, recorder.clone()).await?);
         }
         Ok(Self {

@@ -7,19 +7,21 @@ use anyhow::bail;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 
-use super::wait_for;
+use super::{Clock, wait_for};
 
 pub(crate) struct Service {
     script: &'static str,
     pub(super) directory: PathBuf,
     /// Runs it as another user.
     pub(super) user: Option<u32>,
+    /// Runs it by this clock.
+    pub(super) clock: Option<Clock>,
     child: Option<Child>,
 }
 
 impl Service {
     pub(super) fn new(script: &'static str, directory: PathBuf) -> Self {
-        Self { script, directory, user: None, child: None }
+        Self { script, directory, user: None, clock: None, child: None }
     }
 
     /// Returns its URL, once it is ready.
@@ -32,6 +34,7 @@ impl Service {
             std::os::unix::fs::chown(&self.directory, Some(user), Some(user))?;
             command.uid(user).gid(user);
         }
+        command.envs(self.clock.iter().flat_map(Clock::environment));
         command.arg("serve").arg(&self.directory).args(options).stdin(Stdio::null());
         let child = self.child.insert(command.process_group(0).spawn()?);
         tokio::select! {

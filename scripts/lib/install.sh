@@ -76,3 +76,7 @@ need_nginx() {
   PATH=$PATH:$prefix/usr/sbin
   nginx -v 2>/dev/null || die "no nginx. Install it (sudo apt-get install nginx)."
 }
+
+need_faketime() {
+  have faketime || apt_install faketime || die "install faketime, which shifts the clocks of servers and instances."
+}

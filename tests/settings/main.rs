@@ -1,7 +1,10 @@
-//! Tests that change a server's global settings, restart it or read its counters. They take turns on
+//! Tests that change a server's global settings, step its clock, restart it or read its counters. They take turns on
 //! one private server, of the kind that `scripts/test` chose.
 
+mod clock;
 mod counters;
+#[path = "../../faults/stage/clock.rs"]
+mod faketime;
 mod globals;
 mod logins;
 mod private;

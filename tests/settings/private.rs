@@ -10,6 +10,7 @@ use sqlx::mysql::{MySqlConnectOptions, MySqlSslMode};
 use sqlx::{AssertSqlSafe, ConnectOptions, Row};
 use tokio::sync::{Mutex, MutexGuard};
 
+use crate::faketime::Clock;
 use crate::support::*;
 
 /// Berlin's rules, spelt out so that no zone files are needed.
@@ -20,27 +21,31 @@ static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| Mutex::new(Server::spa
 pub(crate) struct Server {
     dir: PathBuf,
     keeper: Child,
+    clock: Clock,
     /// Reset by the next test, since one that fails cannot tidy up.
     changed: Vec<&'static str>,
 }
 
 impl Server {
-    /// Waits for this test's turn. Every setting is then at its default.
+    /// Waits for this test's turn. Every setting is then at its default, and the clock is true.
     pub(crate) async fn take() -> MutexGuard<'static, Self> {
         let mut server = SERVER.lock().await;
         server.ready().await;
         for name in std::mem::take(&mut server.changed) {
             server.run(format!("SET GLOBAL {name} = DEFAULT")).await;
         }
+        server.set_clock(0).await;
         server
     }
 
     fn spawn() -> Self {
         let dir = std::env::temp_dir().join(format!("reliable-mq.{:08x}", fastrand::u32(..)));
         std::fs::create_dir(&dir).unwrap();
+        let clock = Clock::new(dir.join("clock")).unwrap();
         let mut keeper =
             Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/settings/keep.sh"));
         keeper.arg(&dir).env("TZ", ZONE).stdin(Stdio::piped()).stdout(Stdio::null());
+        keeper.envs(clock.environment());
         keeper.args(["--log-bin=binlog", "--server-id=1", "--sync-binlog=0"]);
         keeper.args(["--innodb-flush-log-at-trx-commit=2", "--innodb-buffer-pool-size=256M"]);
         for (option, file) in [("ca", "ca.pem"), ("cert", "cert.pem"), ("key", "cert.key")] {
@@ -48,7 +53,7 @@ impl Server {
         }
         // In a group of its own, it outlives a Ctrl-C for long enough to clean up.
         let keeper = keeper.process_group(0).spawn().unwrap();
-        let mut server = Self { dir, keeper, changed: Vec::new() };
+        let mut server = Self { dir, keeper, clock, changed: Vec::new() };
         server.make_certificates();
         server.start();
         server
@@ -111,6 +116,16 @@ impl Server {
 
     pub(crate) async fn is_mariadb(&self) -> bool {
         self.run("SELECT VERSION()").await[0].contains("MariaDB")
+    }
+
+    /// Steps the server's clock to this many seconds from the true time, and waits until it has.
+    pub(crate) async fn set_clock(&mut self, seconds: i64) {
+        self.clock.set(seconds).unwrap();
+        wait_for(seconds, async || {
+            let theirs: f64 = self.run("SELECT UNIX_TIMESTAMP(NOW(6))").await[0].parse().unwrap();
+            (theirs - SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()).round() as i64
+        })
+        .await;
     }
 
     /// It reaches the connections that are opened afterwards.
