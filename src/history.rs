@@ -7,22 +7,11 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use crate::records::FailureKind as Event;
+
 /// How many failures are kept of the handler, and again of the callback.
 pub(crate) const KEPT: usize = 5;
 const MOST_DECLINERS: usize = 1000;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Event {
-    #[default]
-    Failed,
-    Postponed,
-    /// Its handler was cancelled, by no fault of the message.
-    Interrupted,
-    /// An instance could not decode it, and left it for the others of its group.
-    Declined,
-    CallbackFailed,
-}
 
 impl Event {
     fn is_failure(&self) -> bool {

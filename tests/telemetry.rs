@@ -15,12 +15,13 @@ use tracing_subscriber::prelude::*;
 async fn prometheus_gets_counters_gauges_and_histograms() {
     let prometheus = PrometheusBuilder::new().install_recorder().unwrap();
     let (db, topic) = (Db::new().await, Topic::new("measured"));
-    let queue = db.queue().await;
+    let queue = db.queue_with(|config| config.callback_attempts = 1).await;
     let handler = |message: Message<u64>| async move {
         if message.payload == 0 { Err("no".into()) } else { Ok(()) }
     };
     queue.declare(&OTHER, ["absent"]).await.unwrap();
-    queue.subscribe(&topic).max_retries(2).handle(handler).await.unwrap();
+    let subscription = queue.subscribe(&topic).on_dead_letter(|_| async { Err("no pager".into()) });
+    subscription.max_retries(2).handle(handler).await.unwrap();
     db.run(
         "INSERT INTO mq_schedule (name, topic, payload, rule, zone, catch_up, next_at)
         VALUES ('abandoned', 'other', '0', '@daily', 'UTC', 1, '2100-01-01')",
@@ -47,6 +48,7 @@ async fn prometheus_gets_counters_gauges_and_histograms() {
         format!("handler_seconds_count{group} 7"),
         format!("blocked{group} 2"),
         format!("dead_letters{group} 1"),
+        format!("given_up_callbacks{group} 1"),
         "unattended_groups 1".to_owned(),
         "unattended_schedules 1".to_owned(),
         "up 1".to_owned(),

@@ -9,7 +9,8 @@ use crate::Error;
 use crate::store::Store;
 
 /// Checks the server, its durability settings, the account's privileges, the schema, and for topics
-/// that nobody consumes and groups and schedules that nobody runs. It changes nothing.
+/// that nobody consumes and groups and schedules that nobody runs, and for dead-letter callbacks that
+/// were given up. It changes nothing.
 ///
 /// It fails only with [`Error::Database`], if the database cannot be reached or read.
 pub async fn doctor(pool: &MySqlPool) -> Result<Vec<Finding>, Error> {
@@ -93,7 +94,7 @@ impl Report {
     }
 
     fn consumers(&mut self, all: &[GroupStats]) {
-        let (mut topics, mut groups) = (Vec::new(), Vec::new());
+        let (mut topics, mut groups, mut callbacks) = (Vec::new(), Vec::new(), Vec::new());
         for stats in all {
             let (topic, waiting) = (&stats.topic, stats.ready + stats.delayed + stats.blocked);
             // Names come with their escapes, which `Debug` would double.
@@ -109,11 +110,18 @@ impl Report {
                     "nobody runs {group}, with {waiting} waiting: start it or remove it"
                 ));
             }
+            if stats.callbacks_given_up.value > 0 {
+                callbacks.push(format!(
+                    "{group} gave up the callback of {} of its dead letters: mend it, and rerun them",
+                    stats.callbacks_given_up
+                ));
+            }
             if stats.paused || stats.topic_paused {
                 groups.push(format!("{group} is paused, with {waiting} waiting"));
             }
         }
         self.add("topics", Level::Warning, topics, "every topic has a group");
         self.add("groups", Level::Warning, groups, "every group is running");
+        self.add("callbacks", Level::Warning, callbacks, "no dead-letter callback was given up");
     }
 }

@@ -51,6 +51,7 @@ fn set(stats: &GroupStats) {
         ("reliable_mq_running", stats.running.value as f64),
         ("reliable_mq_blocked", stats.blocked.value as f64),
         ("reliable_mq_dead_letters", stats.dead.value as f64),
+        ("reliable_mq_given_up_callbacks", stats.callbacks_given_up.value as f64),
         ("reliable_mq_oldest_seconds", stats.oldest.unwrap_or_default().as_secs_f64()),
         ("reliable_mq_instances", stats.instances as f64),
         ("reliable_mq_paused", u8::from(stats.paused || stats.topic_paused).into()),

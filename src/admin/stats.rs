@@ -114,7 +114,11 @@ fn add(stats: &mut GroupStats, group: GroupId, lane: &LaneStats) {
     stats.delayed = stats.delayed + lane.not_due;
     match lane.lane.kind {
         Kind::Waiting => stats.blocked = stats.blocked + lane.due,
-        Kind::Dead | Kind::Callback => stats.dead = stats.dead + lane.due,
+        Kind::Callback => stats.dead = stats.dead + lane.due,
+        Kind::Dead => {
+            stats.dead = stats.dead + lane.due;
+            stats.callbacks_given_up = stats.callbacks_given_up + lane.given_up;
+        }
         Kind::Unsorted => stats.ready = stats.ready + at_least(Status::Pending),
         Kind::Handover => stats.dead = stats.dead + at_least(Status::Dead),
         Kind::Running => {

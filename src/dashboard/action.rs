@@ -11,6 +11,7 @@ pub(super) enum Action {
     Resend,
     Close,
     Replay,
+    RerunCallback,
     Pause,
     Resume,
     RemoveGroup,
@@ -27,9 +28,18 @@ impl Action {
             Self::Resend => "Resend",
             Self::Close => "Close",
             Self::Replay => "Replay",
+            Self::RerunCallback => "Rerun callback",
             Self::Pause => "Pause",
             Self::Resume => "Resume",
             Self::RemoveGroup => "Remove group",
+        }
+    }
+
+    /// The label, with what it is done to.
+    pub(super) fn on(self, object: &str) -> String {
+        match self {
+            Self::RerunCallback => format!("Rerun the callback of {object}"),
+            _ => format!("{} {object}", self.label()),
         }
     }
 
@@ -41,6 +51,9 @@ impl Action {
             }
             Self::Replay => {
                 "A replayed message was already handled. It runs again, and so do its effects."
+            }
+            Self::RerunCallback => {
+                "A dead-letter callback that was given up gets one more attempt. The message stays dead."
             }
             Self::Pause => {
                 "No instance claims any more of its messages. Those that are running finish, and sending goes on."
@@ -57,12 +70,13 @@ impl Action {
     }
 
     pub(super) fn is_on_messages(self) -> bool {
-        matches!(self, Self::Resend | Self::Close | Self::Replay)
+        matches!(self, Self::Resend | Self::Close | Self::Replay | Self::RerunCallback)
     }
 
     /// The buttons for messages in a status. The admin API has the last word, in the dry run.
-    pub(super) fn offered(status: Status, retried: bool) -> &'static [Self] {
+    pub(super) fn offered(status: Status, retried: bool, given_up: bool) -> &'static [Self] {
         match status {
+            Status::Dead if given_up => &[Self::RerunCallback, Self::Resend, Self::Close],
             Status::Dead => &[Self::Resend, Self::Close],
             Status::Pending if retried => &[Self::Resend, Self::Close],
             Status::Pending => &[Self::Close],
@@ -130,6 +144,7 @@ impl Order {
             Action::Resend => Some(admin.resend(filter, by)),
             Action::Close => Some(admin.close(filter, by)),
             Action::Replay => Some(admin.replay(filter, by)),
+            Action::RerunCallback => Some(admin.rerun_callback(filter, by)),
             Action::Pause | Action::Resume | Action::RemoveGroup => None,
         }
     }

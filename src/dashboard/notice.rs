@@ -47,6 +47,7 @@ impl Notice {
             Action::Resend => format!("Resent {messages}."),
             Action::Close => format!("Closed {messages}."),
             Action::Replay => format!("Replayed {messages}."),
+            Action::RerunCallback => format!("Queued the callback of {messages}."),
             Action::Pause => "Paused on every instance.".into(),
             Action::Resume => "Resumed on every instance.".into(),
             Action::RemoveGroup => format!("Removed the group, and closed {messages}."),

@@ -52,6 +52,8 @@ pub struct Filter {
     pub error_contains: Option<String>,
     /// Only messages that hold their ordering key.
     pub holds_key: bool,
+    /// Only dead letters whose callback has failed for the last time.
+    pub callback_given_up: bool,
 }
 
 macro_rules! setters {
@@ -83,9 +85,16 @@ impl Filter {
         error_contains: String,
     }
 
+    /// Sets [`callback_given_up`](field@Self::callback_given_up).
+    #[must_use]
+    pub fn callback_given_up(self) -> Self {
+        Self { callback_given_up: true, ..self }
+    }
+
     /// Its status, or the one that another of its fields requires.
     pub fn implied_status(&self) -> Option<Status> {
-        self.status.or(self.phase.map(|_| Status::Pending))
+        let dead = self.callback_given_up.then_some(Status::Dead);
+        self.status.or(self.phase.map(|_| Status::Pending)).or(dead)
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {

@@ -126,6 +126,10 @@ pub struct GroupState {
     pub blocked: bool,
     /// Later messages of its ordering key wait for it.
     pub holds_key: bool,
+    /// It is dead, and its dead-letter callback is running or has yet to.
+    pub callback_owed: bool,
+    /// It is dead, and its dead-letter callback has failed for the last time.
+    pub callback_given_up: bool,
     /// Retries used.
     pub retry_count: u32,
     /// When it is or was due.
@@ -141,11 +145,11 @@ pub struct GroupState {
     pub expires_at: Option<SystemTime>,
     /// The host that runs it, while it is running.
     pub host: Option<String>,
-    /// Its last failures, or the reason that it was closed, newest first.
+    /// Its last failures, or the reason that it was closed, newest first. Its callback's come last.
     pub failures: Vec<FailureRecord>,
 }
 
-/// One failure of a message.
+/// One entry in a message's history.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct FailureRecord {
@@ -154,6 +158,46 @@ pub struct FailureRecord {
     pub at: SystemTime,
     /// The error and its causes.
     pub error: String,
+    /// What happened.
+    #[serde(default)]
+    pub kind: FailureKind,
+    /// How often it happened, for a kind that keeps only its latest entry.
+    #[serde(default)]
+    pub count: Option<u64>,
+}
+
+impl FailureRecord {
+    /// Such as `postponed 3 times`, for a kind that is counted.
+    pub fn repeats(&self) -> Option<String> {
+        let what = match self.kind {
+            FailureKind::Postponed => "postponed",
+            FailureKind::Interrupted => "interrupted",
+            FailureKind::Declined => "declined",
+            FailureKind::Failed | FailureKind::CallbackFailed => return None,
+        };
+        Some(match self.count? {
+            1 => format!("{what} once"),
+            count => format!("{what} {count} times"),
+        })
+    }
+}
+
+/// What a [`FailureRecord`] tells of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// Its handler failed or crashed, or it was closed.
+    #[default]
+    Failed,
+    /// Its handler asked for it to run later.
+    Postponed,
+    /// Its handler was cancelled, by no fault of the message.
+    Interrupted,
+    /// An instance could not decode it, and left it for the others of its group.
+    Declined,
+    /// Its dead-letter callback failed or crashed.
+    CallbackFailed,
 }
 
 /// One line of a list: a message in one group, without all of its payload.

@@ -13,7 +13,8 @@ pub use audit::{AuditEntry, By};
 pub use change::{Outcome, Preview, Skipped};
 pub use filter::Filter;
 pub use message::{
-    Entry, ErrorGroup, ErrorReport, FailureRecord, GroupState, MessageInfo, Phase, Status,
+    Entry, ErrorGroup, ErrorReport, FailureKind, FailureRecord, GroupState, MessageInfo, Phase,
+    Status,
 };
 pub use overview::{
     Count, Finding, GroupStats, InstanceInfo, Level, Minute, RateLimit, ScheduleInfo,

@@ -56,6 +56,8 @@ pub struct GroupStats {
     pub blocked: Count,
     /// Dead letters.
     pub dead: Count,
+    /// Those of the dead whose dead-letter callback has failed for the last time.
+    pub callbacks_given_up: Count,
     /// Those of the ready that are in no group yet, so that each group of the topic counts them.
     pub shared_ready: u64,
     /// Likewise, those of the delayed.
@@ -196,7 +198,7 @@ pub struct InstanceInfo {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// `server`, `durability`, `privileges`, `schema`, `topics`, `groups` or `broker`.
+    /// `server`, `durability`, `privileges`, `schema`, `topics`, `groups`, `callbacks`, `schedules` or `broker`.
     pub check: &'static str,
     /// How bad it is.
     pub level: Level,

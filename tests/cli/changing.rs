@@ -1,5 +1,7 @@
 //! Changes, their guards and their audit.
 
+use reliable_mq::{Failure, Queue};
+
 use crate::support::*;
 
 #[tokio::test]
@@ -145,4 +147,25 @@ async fn a_topic_that_is_not_utf8_is_named_as_stats_prints_it() {
     }
     f.run(r"close -t caf\xe9 -s pending -y -r x").await.ok();
     assert_eq!(f.statuses().await, [4]);
+}
+
+#[tokio::test]
+async fn a_callback_that_was_given_up_is_found_and_run_again() {
+    let f = Fixture::new().await;
+    let mut config = reliable_mq::Config::default();
+    config.callback_attempts = 1;
+    let queue = Queue::with_config(f.db.pool().clone(), config).await.unwrap();
+    let subscription = queue.subscribe(&JOBS).on_dead_letter(|_| async { Err("no pager".into()) });
+    subscription.handle(|_| async { Err(Failure::permanent("hopeless")) }).await.unwrap();
+    f.send([message("1")]).await;
+    in_time(async { while f.json("list --callback-given-up").await.is_empty() {} }).await;
+    queue.shutdown().await;
+
+    has(&f.run("stats").await.ok(), &["callbacks given up: 1"]);
+    has(&f.run("doctor").await.ok(), &["gave up the callback of 1"]);
+    has(&f.run("show 1").await.ok(), &["Callback was given up", "no pager"]);
+    has(&f.run("rerun-callback --all -y -r mended").await.ok(), &["the callback of 1 message"]);
+    has(&f.run("show 1").await.ok(), &["Callback is running, or has yet to"]);
+    f.run("rerun-callback 1").await.fails(4, "a callback that was given up");
+    has(&f.run("audit").await.ok(), &["rerun callback 1", "mended"]);
 }

@@ -1,5 +1,7 @@
 //! The commands that change nothing.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use crate::support::*;
 
 #[tokio::test]
@@ -156,4 +158,21 @@ async fn a_preview_that_is_cut_inside_a_character_says_that_it_is_cut() {
     let f = Fixture::new().await;
     f.send([message("x".repeat(199) + "é")]).await;
     has(&f.run("list").await.ok(), &["x\u{fffd}…"]);
+}
+
+#[tokio::test]
+async fn postponements_are_shown_with_their_count_and_last_reason() {
+    let f = Fixture::new().await;
+    let runs = std::sync::Arc::new(AtomicU64::new(0));
+    let postpone = |_| async move {
+        let run = runs.fetch_add(1, Ordering::SeqCst) + 1;
+        let delay = Duration::from_secs(if run < 7 { 0 } else { 3600 });
+        Err(reliable_mq::Failure::postpone(delay).because(format!("no stock at look {run}")))
+    };
+    f.queue.subscribe(&JOBS).handle(postpone).await.unwrap();
+    f.send([message("1")]).await;
+    in_time(async { while f.json("list --phase delayed").await.is_empty() {} }).await;
+    has(&f.run("show 1").await.ok(), &["(postponed 7 times)", "no stock at look 7"]);
+    let last = &f.json("show 1").await[0]["groups"][0]["failures"][0];
+    assert_eq!((&last["kind"], &last["count"]), (&json!("postponed"), &json!(7)));
 }

@@ -193,3 +193,45 @@ async fn a_page_on_another_port_cannot_make_a_change() {
     browser.see("#problem", "must come from the dashboard's own pages").await;
     assert_eq!(site.db.count("status = 0").await, 1);
 }
+
+#[tokio::test]
+async fn postponements_and_a_callback_that_was_given_up_are_shown_and_it_is_run_again() {
+    let site = Site::new().await;
+    let worker = site.db.queue_with(|config| config.callback_attempts = 1).await;
+    let ((calls, called), (_, runs)) = (Log::pair(), Log::pair());
+    let page = |dead: DeadLetter| async move {
+        called.push(dead.id)?;
+        if called.len() == 1 { Err("no pager".into()) } else { Ok(()) }
+    };
+    let handler = |message: Message<u64>| async move {
+        runs.push(message.id)?;
+        Err(match runs.len() {
+            run @ ..=3 => Failure::postpone(ms(1)).because(format!("no stock at look {run}")),
+            _ => Failure::permanent("hopeless"),
+        })
+    };
+    worker.subscribe(&JOBS).on_dead_letter(page).handle(handler).await.unwrap();
+    send(&site.queue, 1).await;
+    site.db.wait_count("status = 3 AND callbacks_left = 0", 1).await;
+
+    let browser = Browser::signed_in(&site).await;
+    browser.assert_fits("given-up").await;
+    browser.click("callbacks given up: 1").await;
+    browser.see(".entries", "callback given up").await;
+    browser.assert_fits("given-up-list").await;
+    browser.click("Rerun the callback of all matching").await;
+    browser.see("h1", "Rerun the callback of 1 message?").await;
+
+    browser.open(&site.at("/messages/1")).await;
+    for text in ["postponed 3 times", "no stock at look 3", "no pager"] {
+        browser.see(".failures", text).await;
+    }
+    browser.assert_fits("given-up-message").await;
+    browser.click("Rerun callback").await;
+    browser.submit("reason", "the pager is back").await;
+    browser.see("#notice.done", "Queued the callback of 1 message.").await;
+    calls.reach(2).await;
+    wait_for(0, async || browser.count("#groups h2 .tag").await).await;
+    assert_eq!(site.json("/api/audit").await[0]["action"], "rerun callback");
+    browser.assert_quiet().await;
+}

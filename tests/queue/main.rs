@@ -1,5 +1,6 @@
 //! Tests against a real server, each in a database of its own. `scripts/test` starts one.
 
+mod admin_callbacks;
 mod admin_changes;
 mod admin_control;
 mod admin_errors;

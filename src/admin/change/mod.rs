@@ -1,4 +1,4 @@
-//! Resending, closing and replaying.
+//! Resending, closing and replaying, and running callbacks again.
 
 mod run;
 
@@ -54,6 +54,15 @@ impl Admin {
     /// Their effects happen again. The filter must name a group, and a topic or an id.
     pub fn replay(&self, which: Filter, by: &By) -> Change<'_> {
         self.change(Action::Replay, which, by)
+    }
+
+    /// Gives a dead-letter callback that was given up one more attempt. The message stays dead.
+    ///
+    /// If that fails too, it is given up again. A filter with no id means all such dead letters.
+    pub fn rerun_callback(&self, which: impl Into<Filter>, by: &By) -> Change<'_> {
+        let mut filter = which.into();
+        filter.callback_given_up |= filter.id.is_none();
+        self.change(Action::RerunCallback, filter, by)
     }
 
     fn change(&self, action: Action, filter: Filter, by: &By) -> Change<'_> {

@@ -33,7 +33,7 @@ impl Change<'_> {
 
     /// Also gives a filter with no id and no status the status that it means.
     fn check(&mut self) -> Result<(), Error> {
-        let (verb, allowed) = (self.action.verb(), self.action.allowed_in_words());
+        let (verb, allowed) = (self.action.transitive(), self.action.allowed_in_words());
         let filter = &mut self.filter;
         filter.check()?;
         self.by.check()?;
@@ -142,7 +142,7 @@ impl Change<'_> {
 
     /// Why nothing of one message changed.
     async fn explain(&self, id: u64, outcome: Outcome) -> Result<Error, Error> {
-        let (verb, allowed) = (self.action.verb(), self.action.allowed_in_words());
+        let (verb, allowed) = (self.action.transitive(), self.action.allowed_in_words());
         let Some(message) = self.admin.message(id).await? else {
             return Ok(Error::NotFound(format!("there is no message {id}")));
         };

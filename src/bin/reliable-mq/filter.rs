@@ -46,6 +46,9 @@ pub(crate) struct FilterArgs {
     /// Every last failure that contains this text, in the same case
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     error_contains: Option<String>,
+    /// Only dead letters whose callback has failed for the last time
+    #[arg(long)]
+    callback_given_up: bool,
 }
 
 impl FilterArgs {
@@ -63,6 +66,7 @@ impl FilterArgs {
         filter.since = self.since;
         filter.until = self.until;
         filter.error_contains = self.error_contains;
+        filter.callback_given_up = self.callback_given_up;
         if let Some(text) = self.error {
             filter.error = Some(whole_pattern(admin.errors(&filter).await?.groups, text)?);
         }

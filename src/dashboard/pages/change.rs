@@ -31,7 +31,7 @@ fn home(v: &Visit, Order { action, filter, .. }: &Order) -> String {
     match filter.id {
         _ if !action.is_on_messages() => v.url("/"),
         Some(id) => v.message(id),
-        None if filter.status == Some(Status::Dead) => v.url("/dead"),
+        None if filter.status == Some(Status::Dead) && !filter.callback_given_up => v.url("/dead"),
         None => v.list(filter),
     }
 }
@@ -77,7 +77,7 @@ impl Confirm {
             None if *action == Action::RemoveGroup => return action.label().into(),
             None => if filter.group.is_some() { "group" } else { "topic" }.into(),
         };
-        format!("{} {object}", action.label())
+        action.on(&object)
     }
 }
 

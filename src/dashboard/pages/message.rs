@@ -27,7 +27,8 @@ impl MessagePage {
     /// The link and label of each button for one group.
     fn buttons(&self, state: &GroupState) -> Vec<(String, &'static str)> {
         let filter = Filter { group: state.group.clone(), ..self.message.id.into() };
-        let offered = Action::offered(state.status, state.retry_count > 0).iter();
+        let offered =
+            Action::offered(state.status, state.retry_count > 0, state.callback_given_up).iter();
         let offered = offered.filter(|_| !self.v.read_only && !state.group_removed);
         offered.map(|action| (self.v.change(action, &filter), action.label())).collect()
     }

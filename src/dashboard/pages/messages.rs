@@ -33,7 +33,12 @@ impl List {
         let tab = |status: Option<Status>| {
             let label = status.map_or("all", Status::as_str).capitalised();
             (
-                self.v.list(Filter { status, phase: None, ..self.filter.clone() }),
+                self.v.list(Filter {
+                    status,
+                    phase: None,
+                    callback_given_up: false,
+                    ..self.filter.clone()
+                }),
                 label,
                 status == self.filter.status,
             )
@@ -54,7 +59,8 @@ impl List {
     fn actions(&self) -> &'static [Action] {
         let may_retry = self.filter.phase != Some(Phase::Blocked);
         let status = self.filter.status.filter(|_| !self.v.read_only && !self.entries.is_empty());
-        status.map_or(&[], |status| Action::offered(status, may_retry))
+        status
+            .map_or(&[], |status| Action::offered(status, may_retry, self.filter.callback_given_up))
     }
 
     fn lacks_group_to_replay(&self) -> bool {

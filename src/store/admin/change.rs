@@ -11,7 +11,7 @@ use super::columns::{BATCH_BYTES, first_batch};
 use super::selection::Selection;
 use super::walk::Walk;
 use crate::Error;
-use crate::store::failures::close;
+use crate::store::failures::{CALLBACK_GIVEN_UP, close};
 use crate::store::route::placements;
 use crate::store::rows::{self, Listed};
 use crate::store::sql::{NOW, execute, get, join, text};
@@ -22,6 +22,7 @@ pub(crate) enum Action {
     Resend,
     Close,
     Replay,
+    RerunCallback,
 }
 
 /// Why an action cannot change a row.
@@ -46,7 +47,13 @@ impl Action {
             Self::Resend => "resend",
             Self::Close => "close",
             Self::Replay => "replay",
+            Self::RerunCallback => "rerun callback",
         }
+    }
+
+    /// [`verb`](Self::verb), as it stands before the word "message".
+    pub(crate) fn transitive(self) -> &'static str {
+        if self == Self::RerunCallback { "rerun the callback of" } else { self.verb() }
     }
 
     /// The messages that it may change, as a refusal puts it.
@@ -55,6 +62,7 @@ impl Action {
             Self::Resend => "dead, closed or waiting for a retry",
             Self::Close => "pending or dead",
             Self::Replay => "done",
+            Self::RerunCallback => "dead, with a callback that was given up",
         }
     }
 
@@ -68,6 +76,7 @@ impl Action {
             (SELECT COUNT(*) FROM mq_group g WHERE g.topic = mq_message.topic AND g.removed = 0) > 1",
             one_group = selection.groups.is_some(),
         );
+        let not_given_up = format!("NOT {CALLBACK_GIVEN_UP}");
         let cases: &[(&str, Obstacle)] = match self {
             Self::Resend => &[
                 ("status IN (1, 2)", WrongStatus),
@@ -76,6 +85,7 @@ impl Action {
             ],
             Self::Close => &[("status NOT IN (0, 3)", WrongStatus), (&shared, NotDue)],
             Self::Replay => &[("status <> 2", WrongStatus), (removed, GroupRemoved)],
+            Self::RerunCallback => &[(&not_given_up, WrongStatus), (removed, GroupRemoved)],
         };
         let cases = cases.iter().map(|(when, then)| format!("WHEN {when} THEN {}", *then as u8));
         format!("CASE {} ELSE 0 END", join(cases, " "))
@@ -85,6 +95,11 @@ impl Action {
         match self {
             Self::Close => close(&format!("closed by {}: {}", audit.by.who, audit.by.why)),
             Self::Resend | Self::Replay => again(),
+            // One attempt, since only the instances know how many they are set to make.
+            Self::RerunCallback => format!(
+                "callbacks_left = 1, crash_count = 0, stage = {}, execute_at = {NOW}, updated_at = {NOW}",
+                Kind::Ready
+            ),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::columns::in_lane;
 use crate::records::{Count, Status};
+use crate::store::failures::CALLBACK_GIVEN_UP;
 use crate::store::sql::{NOW_MICROS, get, join, micros};
 use crate::store::{GroupId, Kind, Lane, Result, Store};
 use crate::time::Micros;
@@ -18,6 +19,8 @@ pub(crate) struct LaneStats {
     /// All of the lane, unless it is sorted by due time.
     pub(crate) due: Count,
     pub(crate) not_due: Count,
+    /// Dead letters whose callback was given up, among the latest that were counted.
+    pub(crate) given_up: Count,
     /// Its first rows by group and status. Where the index cannot tell those, all that were counted.
     pub(crate) head: Vec<Share>,
 }
@@ -42,12 +45,14 @@ impl Store {
                 lane: lane.clone(),
                 due: Count::default(),
                 not_due: Count::default(),
+                given_up: Count::default(),
                 head: Vec::new(),
             }));
             let sizes = lanes.iter().enumerate().map(|(index, lane)| size(index, lane, cap));
             for row in self.query(join(sizes, " UNION ALL ")).await? {
                 if let Some(stats) = stats.get_mut(get::<u64>(&row, 0)? as usize) {
                     (stats.due, stats.not_due) = (count(get(&row, 1)?), count(get(&row, 2)?));
+                    stats.given_up = Count { value: get(&row, 3)?, ..stats.due };
                 }
             }
             let heads = lanes.iter().enumerate().map(|(index, lane)| match lane.kind {
@@ -83,9 +88,14 @@ fn size(index: usize, lane: &Lane, cap: usize) -> String {
     match lane.kind {
         Kind::New | Kind::Ready | Kind::Suspect => {
             let [due, not_due] = ["<=", ">"].map(|is| count(&format!("lane_at {is} {NOW_MICROS}")));
-            format!("SELECT {index}, {due}, {not_due}")
+            format!("SELECT {index}, {due}, {not_due}, 0")
         }
-        _ => format!("SELECT {index}, {}, 0", count("TRUE")),
+        Kind::Dead => format!(
+            "SELECT {index}, COUNT(*), 0, COUNT(IF(given_up, 1, NULL)) FROM (
+                SELECT {CALLBACK_GIVEN_UP} AS given_up {} ORDER BY lane_at DESC, id DESC LIMIT {cap}) c",
+            entries(lane)
+        ),
+        _ => format!("SELECT {index}, {}, 0, 0", count("TRUE")),
     }
 }
 

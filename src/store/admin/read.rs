@@ -9,6 +9,7 @@ use super::columns::{
 };
 use crate::Priority;
 use crate::records::{Entry, GroupState, MessageInfo, Status};
+use crate::store::failures::CALLBACK_GIVEN_UP;
 use crate::store::payloads::PAYLOAD;
 use crate::store::rows::{self, matching};
 use crate::store::sql::{get, list, literal, micros, optional_text, text};
@@ -21,7 +22,8 @@ fn entries_sql(condition: &str) -> String {
             (SELECT host FROM mq_instance i WHERE i.id = owner AND status = 1), failures,
             dedup_key, ordering_key, {created}, IF(LENGTH(payload) > 0, LENGTH(payload), COALESCE(apart, 0)),
             LEFT({PAYLOAD}, {preview}), priority, {expires},
-            EXISTS (SELECT 1 FROM mq_group g WHERE g.id = group_id AND g.removed > 0)
+            EXISTS (SELECT 1 FROM mq_group g WHERE g.id = group_id AND g.removed > 0),
+            status = 3 AND callbacks_left > 0, {CALLBACK_GIVEN_UP}
         FROM mq_message FORCE INDEX (PRIMARY) WHERE {condition} ORDER BY id, copy",
         waiting = Kind::Waiting,
         due = micros("execute_at"),
@@ -42,6 +44,8 @@ fn entry(row: &MySqlRow) -> Result<Entry> {
             status: Status::from_column(get(row, 4)?),
             blocked: get::<u8>(row, 5)? == 1,
             holds_key: get::<u8>(row, 6)? == 1,
+            callback_owed: get::<u8>(row, 20)? == 1,
+            callback_given_up: get::<u8>(row, 21)? == 1,
             retry_count: get(row, 7)?,
             execute_at: time(row, 8)?,
             updated_at: time(row, 9)?,

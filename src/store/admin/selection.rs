@@ -4,7 +4,7 @@ use super::Catalog;
 use super::columns::{is_key, is_name};
 use crate::records::pattern::{self, ERROR_BYTES};
 use crate::records::{Filter, Phase};
-use crate::store::failures::LAST_ERROR;
+use crate::store::failures::{CALLBACK_GIVEN_UP, LAST_ERROR};
 use crate::store::sql::{NOW, datetime, join, list, literal};
 use crate::store::{GroupId, Kind};
 use crate::time::Micros;
@@ -38,6 +38,7 @@ impl Selection {
             filter.since.map(|since| format!("created_at >= '{}'", time(since))),
             filter.until.map(|until| format!("created_at < '{}'", time(until))),
             filter.holds_key.then(|| "holds_key = 1".to_owned()),
+            filter.callback_given_up.then(|| CALLBACK_GIVEN_UP.to_owned()),
             filter.error_contains.as_ref().map(contains),
         ];
         let condition = format!("({})", join(parts.into_iter().flatten(), " AND "));

@@ -1,4 +1,4 @@
-//! `resend`, `close` and `replay`
+//! `resend`, `close`, `replay` and `rerun-callback`
 
 use std::io::{IsTerminal, stderr};
 
@@ -40,6 +40,7 @@ pub(super) enum Action {
     Resend,
     Close,
     Replay,
+    RerunCallback,
 }
 
 impl Action {
@@ -48,6 +49,7 @@ impl Action {
             Self::Resend => admin.resend(filter.clone(), by),
             Self::Close => admin.close(filter.clone(), by),
             Self::Replay => admin.replay(filter.clone(), by),
+            Self::RerunCallback => admin.rerun_callback(filter.clone(), by),
         }
     }
 
@@ -57,6 +59,17 @@ impl Action {
             Self::Resend => ("resend", "Resent", Status::Dead),
             Self::Close => ("close", "Closed", Status::Dead),
             Self::Replay => ("replay", "Replayed", Status::Done),
+            Self::RerunCallback => {
+                ("rerun the callback of", "Queued the callback of", Status::Dead)
+            }
+        }
+    }
+
+    /// Its command.
+    fn name(self) -> &'static str {
+        match self {
+            Self::RerunCallback => "rerun-callback",
+            _ => self.words().0,
         }
     }
 }
@@ -119,6 +132,7 @@ impl Plan<'_> {
     async fn by_filter(&self, mut filter: Filter, yes: bool, database: &str) -> Result {
         let (verb, _, status) = self.action.words();
         filter.status = filter.implied_status().or(Some(status));
+        filter.callback_given_up |= matches!(self.action, Action::RerunCallback);
         let mut total = None;
         // Counting first is for a question or a progress bar, and a script with --yes has neither.
         if self.dry_run || !yes || stderr().is_terminal() {
@@ -158,7 +172,7 @@ impl Plan<'_> {
         };
         let advice = match self.action {
             Action::Replay => "running it again also replays those that are done again",
-            Action::Resend | Action::Close => "run it again for the rest",
+            _ => "run it again for the rest",
         };
         result.map_err(|problem| match changed {
             0 => problem,
@@ -182,7 +196,7 @@ impl Plan<'_> {
         let skipping = if self.dry_run { " Would skip" } else { " Skipped" };
         sentence.extend(skips(outcome, skipping, noun));
         let object = json!({
-            "action": verb, "id": filter.id, "dry_run": self.dry_run, "changed": changed,
+            "action": self.action.name(), "id": filter.id, "dry_run": self.dry_run, "changed": changed,
             "skipped": skipped, "skipped_because": outcome.skipped_because, "capped": capped,
             "errors": errors,
         });

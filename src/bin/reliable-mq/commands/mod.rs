@@ -101,6 +101,10 @@ enum Command {
     ///
     /// It needs --group, and ids or --topic.
     Replay(change::Args),
+    /// Give dead-letter callbacks that were given up one more attempt
+    ///
+    /// The messages stay dead. `list --callback-given-up` shows them.
+    RerunCallback(change::Args),
     /// Stop a topic or one of its groups, on every instance
     Pause(control::PauseArgs),
     /// Undo a pause
@@ -139,6 +143,7 @@ impl Command {
             Self::Resend(args) => change::run(context, Action::Resend, args).await,
             Self::Close(args) => change::run(context, Action::Close, args).await,
             Self::Replay(args) => change::run(context, Action::Replay, args).await,
+            Self::RerunCallback(args) => change::run(context, Action::RerunCallback, args).await,
             Self::Pause(args) => control::pause(context, args).await,
             Self::Resume(args) => control::resume(context, args).await,
             Self::RemoveGroup(args) => control::remove_group(context, args).await,

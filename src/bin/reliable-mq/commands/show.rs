@@ -109,9 +109,16 @@ fn group(state: &GroupState) -> Vec<String> {
     if state.holds_key && state.status == Status::Dead {
         lines.push(field("Holds its key", "later messages wait until it is resent or closed"));
     }
+    if state.callback_owed {
+        lines.push(field("Callback", "is running, or has yet to"));
+    } else if state.callback_given_up {
+        lines.push(field("Callback", "was given up: `rerun-callback` tries it again"));
+    }
     for (index, failure) in state.failures.iter().enumerate() {
         let mut error = failure.error.lines();
-        let first = format!("{}  {}", human::time(failure.at), error.next().unwrap_or_default());
+        let repeats = failure.repeats().map(|repeats| format!("({repeats}) ")).unwrap_or_default();
+        let (at, first) = (human::time(failure.at), error.next().unwrap_or_default());
+        let first = format!("{at}  {repeats}{first}");
         lines.push(field(if index == 0 { "Failures" } else { "" }, &first));
         lines.extend(error.map(|line| field("", &format!("  {line}"))));
     }

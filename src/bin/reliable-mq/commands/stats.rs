@@ -46,13 +46,15 @@ fn table(all: &[GroupStats]) -> Table {
         Text("STATE"),
     ];
     let row = |stats: &GroupStats| {
+        let given_up = Some(stats.callbacks_given_up).filter(|count| count.value > 0);
         let tone = match stats {
             GroupStats { instances: 0, .. } => Tone::Bad,
-            _ if stats.hindrances().next().is_some() => Tone::Warning,
+            _ if stats.hindrances().next().is_some() || given_up.is_some() => Tone::Warning,
             _ => Tone::Good,
         };
         let live = (stats.instances > 0).then(|| human::counted(stats.instances, "instance"));
         let state = stats.hindrances().map(String::from).chain(live).chain(stats.limits());
+        let state = state.chain(given_up.map(|count| format!("callbacks given up: {count}")));
         let state = state.collect::<Vec<_>>().join(", ");
         [
             cell(&stats.topic),
