@@ -133,9 +133,8 @@ fn is_code(values: &BTreeSet<String>, messages: u64) -> bool {
     match values.len() {
         // Its pattern would match the other values too.
         _ if values.contains(WILDCARD) => false,
-        ..=FEW_VALUES => repeats || lengths_in(3..=5),
-        ..=MOST_VALUES => repeats && lengths_in(3..=3),
-        _ => false,
+        count if count <= FEW_VALUES => repeats || lengths_in(3..=5),
+        count => count <= MOST_VALUES && repeats && lengths_in(3..=3),
     }
 }
 

@@ -68,6 +68,7 @@ async fn a_topic_that_is_not_utf8_is_opened_and_closed() {
     let site = Site::new().await;
     site.db.plant(3, "topic, payload", "IF(n = 0, X'636166e8', X'636166e9'), n").await;
     let browser = Browser::signed_in(&site).await;
+    browser.assert_fits("not-utf8").await;
     browser.click(r"caf\xe9").await;
     browser.see("h1", r"caf\xe9").await;
     browser.click("2").await;
@@ -75,4 +76,31 @@ async fn a_topic_that_is_not_utf8_is_opened_and_closed() {
     browser.submit("reason", "a script's mistake").await;
     browser.see("#notice.done", "Closed 2 messages.").await;
     assert_eq!(site.db.count("status = 0 AND topic = X'636166e8'").await, 1);
+}
+
+#[tokio::test]
+async fn a_flood_hides_no_older_error_and_a_replay_counts_in_no_other_group() {
+    let site = Site::new().await;
+    site.queue.declare(&JOBS, (0..10).map(|n| format!("g{n}"))).await.unwrap();
+    site.db.plant_dead(1500, "1", "'the older error'").await;
+    site.db.plant_dead(2100, "1", "'the newer error'").await;
+    site.db.plant_dead(9, "n + 2", "'elsewhere'").await;
+    let columns = "topic, payload, status, stage, group_id, ordering_key";
+    site.db.plant(4, columns, "'jobs', n, 2, 2, 2, 'k'").await;
+
+    let browser = Browser::signed_in(&site).await;
+    browser.click("Dead letters").await;
+    for text in ["1,500", "the older error"] {
+        browser.see("#errors tbody tr:nth-child(2)", text).await;
+    }
+    browser.assert_fits("flood").await;
+
+    browser.open(&site.at("/messages?topic=jobs&group=g1&status=done")).await;
+    browser.click("Replay all matching").await;
+    browser.submit("reason", "the template was wrong").await;
+    browser.see("#notice.done", "Replayed 4 messages.").await;
+    browser.open(&site.at("?utm_source=x")).await;
+    browser.see("tbody tr:nth-child(2) [data-label=Ready]", "4").await;
+    assert_eq!(browser.count("[data-label=Ready] a").await, 1);
+    browser.assert_fits("replayed").await;
 }
