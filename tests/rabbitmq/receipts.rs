@@ -131,6 +131,7 @@ async fn silence_republishes_and_then_kills_and_the_purge_waits() {
         (journey.republishes, &*journey.reason.unwrap()),
         (2, "no receipt came for any of 3 publishes")
     );
+    assert_eq!(db.count("status = 3 AND failures LIKE '%no receipt came%'").await, 1);
     rabbit.wait_ready("q", 3).await;
     for delivery in rabbit.take("q", 3).await {
         assert_eq!(delivery.properties.message_id(), &Some(id.to_string().into()));
