@@ -173,6 +173,7 @@ async fn a_large_batch_is_held_while_a_small_one_goes_round(stopped: &Rabbit) {
     let held = "topic = 'bytes' AND status = 1 AND failures IS NULL";
     db.wait_count(held, 1).await;
     let small = send(&queue, 7).await;
-    wait_for(true, async || db.failures(small).await.len() >= 3).await;
+    let postponed_thrice = format!("id = {small} AND JSON_EXTRACT(failures, '$[0].count') >= 3");
+    db.wait_count(&postponed_thrice, 1).await;
     assert_eq!(db.count(held).await, 1);
 }
