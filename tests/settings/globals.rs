@@ -50,6 +50,17 @@ async fn safe_updates() {
 }
 
 #[tokio::test]
+async fn safe_updates_during_an_upgrade() {
+    let mut server = Server::take().await;
+    let db = server.empty_db().await;
+    db.run(include_str!("../fixtures/schema-1.sql")).await;
+    db.run("UPDATE mq_journey SET state = 3").await;
+    server.set("sql_safe_updates", "1").await;
+    migrate(&db.pool).await.unwrap();
+    assert_eq!(db.numbers("SELECT status FROM mq_message WHERE id = 17").await, [u64::from(DEAD)]);
+}
+
+#[tokio::test]
 async fn serializable() {
     at_isolation_level("SERIALIZABLE").await;
 }

@@ -55,7 +55,10 @@ async fn apply_once(conn: &mut MySqlConnection) -> Result<()> {
             }
         }
     }
-    end_messages_of_ended_journeys(conn).await?;
+    // A new database has no rows to change, and creating it needs no UPDATE privilege.
+    if !fetch(conn, "SELECT 1 FROM mq_schema WHERE version = 1").await?.is_empty() {
+        end_messages_of_ended_journeys(conn).await?;
+    }
     execute(conn, format!("INSERT IGNORE INTO mq_schema (version) VALUES ({VERSION})")).await?;
     Ok(())
 }
@@ -64,7 +67,8 @@ async fn apply_once(conn: &mut MySqlConnection) -> Result<()> {
 /// same numbers in both tables.
 async fn end_messages_of_ended_journeys(conn: &mut MySqlConnection) -> Result<()> {
     let sql = format!(
-        "UPDATE mq_group g
+        "SET sql_safe_updates = 0, sql_big_selects = 1;
+        UPDATE mq_group g
         STRAIGHT_JOIN mq_journey j FORCE INDEX (by_state) ON j.group_id = g.id AND j.state IN (3, 4)
         STRAIGHT_JOIN mq_message m FORCE INDEX (PRIMARY) ON m.id = j.message_id AND m.group_id = j.group_id
         SET m.status = j.state, m.stage = {moving_on}, m.token = 0, m.failures = {failures}
