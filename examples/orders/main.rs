@@ -10,6 +10,7 @@ mod wiring;
 
 use anyhow::{Context, Result, ensure};
 use axum::Router;
+use futures_util::FutureExt;
 use reliable_mq::Queue;
 use reliable_mq::dashboard::Dashboard;
 use sqlx::MySqlPool;
@@ -71,7 +72,12 @@ pub(crate) async fn run(arguments: Vec<String>) -> Result<()> {
             _ = tokio::signal::ctrl_c() => {}
             _ = terminate.recv() => {}
         }
-    };
+    }
+    .shared();
+    // At the signal the queues stop claiming, while open requests finish and may still send.
+    for queue in &queues {
+        queue.shutdown_on(stop.clone());
+    }
     axum::serve(listener, guard.protect(app)).with_graceful_shutdown(stop).await?;
     for queue in queues {
         queue.shutdown().await;

@@ -9,6 +9,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use reliable_mq::{Failure, Message, Queue};
 use serde_json::{Value, json};
+use sqlx::mysql::MySqlDatabaseError;
 use sqlx::{Executor, MySqlPool};
 
 use super::http::{Guard, Reply};
@@ -43,6 +44,7 @@ pub(super) async fn start(
     beside_orders: bool,
 ) -> anyhow::Result<Router> {
     pool.execute(SCHEMA).await?;
+    allow_one_entry_per_order(pool).await?;
     let service = Service { pool: pool.clone(), failing: Arc::default(), beside_orders };
     let handler = service.clone();
     queue
@@ -66,6 +68,20 @@ pub(super) async fn start(
     Ok(guard.restrict(switches).route("/points/{user}", get(show)).with_state(service))
 }
 
+/// The bridge drops a repeat only if it has the same body. A release that changes the body can publish
+/// an order a second time, so the ledger has the last word. An older ledger gets the index too.
+async fn allow_one_entry_per_order(pool: &MySqlPool) -> sqlx::Result<()> {
+    const INDEX_EXISTS: u16 = 1061;
+    match pool.execute("CREATE UNIQUE INDEX one_per_order ON point_ledger (order_id)").await {
+        Err(sqlx::Error::Database(error))
+            if error.downcast_ref::<MySqlDatabaseError>().number() == INDEX_EXISTS =>
+        {
+            Ok(())
+        }
+        result => result.map(drop),
+    }
+}
+
 impl Service {
     async fn grant(self, message: Message<OrderCreated>) -> Result<(), Failure> {
         let OrderCreated { order_id, user_id, amount, .. } = &message.payload;
@@ -75,7 +91,12 @@ impl Service {
         let mut tx = message.begin().await?;
         let entry =
             sqlx::query("INSERT INTO point_ledger (user_id, order_id, points) VALUES (?, ?, ?)");
-        entry.bind(user_id).bind(order_id).bind(points).execute(&mut *tx).await?;
+        match entry.bind(user_id).bind(order_id).bind(points).execute(&mut *tx).await {
+            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
+                return Ok(tx.commit().await?);
+            }
+            result => result?,
+        };
         if self.failing.load(SeqCst) {
             return Err("the failure switch is on".into());
         }

@@ -1,6 +1,7 @@
 //! The orders example, as real processes.
 
 use lapin::options::QueueDeclareOptions;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::private::PrivateBroker;
 use crate::support::service::{self, Service, TOKEN, url_of};
@@ -121,6 +122,38 @@ async fn the_flow_runs_with_no_broker() {
     drop(service);
     let refusal = service::refusal("--only orders", &[("DATABASE_URL", &url_of(&db))]).await;
     assert!(refusal.contains("group order-point-consumer, of the other mode"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_signal_stops_claiming_while_an_open_request_finishes() {
+    let db = Db::empty().await;
+    let service = Service::start("--no-broker", &[("DATABASE_URL", &url_of(&db))]).await;
+    let instances = async || db.number("SELECT COUNT(*) FROM mq_instance").await;
+    wait_for(1, &instances).await;
+    let (body, mut reply) = (r#"{"userId": 1, "amount": 5}"#, String::new());
+    let mut request = service.terminate_during_order(body.len()).await;
+    wait_for(0, &instances).await;
+
+    request.write_all(body.as_bytes()).await.unwrap();
+    in_time(request.read_to_string(&mut reply)).await.unwrap();
+    assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+    assert_eq!(db.count("topic = 'order.created' AND status = 0").await, 1);
+}
+
+/// As when one release has published an order, and the next publishes it again with another body.
+#[tokio::test]
+async fn an_order_that_is_stored_twice_earns_its_points_once() {
+    let db = Db::empty().await;
+    db.run(
+        "CREATE TABLE point_ledger (id SERIAL PRIMARY KEY, user_id BIGINT UNSIGNED NOT NULL,
+            order_id BIGINT UNSIGNED NOT NULL, points BIGINT UNSIGNED NOT NULL, KEY (user_id))",
+    )
+    .await;
+    let service = Service::start("--no-broker", &[("DATABASE_URL", &url_of(&db))]).await;
+    message(&service, order(&service, "5").await, "CONSUME_SUCCESS").await;
+    db.run("INSERT INTO mq_message (topic, payload) SELECT topic, payload FROM mq_message").await;
+    db.wait_status(DONE, 2).await;
+    assert_points(&service, 5, 1).await;
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 use std::process::Stdio;
 
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::TcpStream;
 use tokio::process::{Child, ChildStdout, Command};
@@ -16,7 +17,7 @@ pub(crate) const TOKEN: &str = "a-token-for-the-tests";
 /// Dropping it is `kill -9`.
 pub(crate) struct Service {
     address: String,
-    _process: Child,
+    process: Child,
     _output: Lines<BufReader<ChildStdout>>,
 }
 
@@ -49,7 +50,7 @@ impl Service {
         loop {
             let line = in_time(output.next_line()).await.unwrap().expect("the service ended");
             if let Some((_, address)) = line.split_once("listening on http://") {
-                return Self { address: address.to_owned(), _process: process, _output: output };
+                return Self { address: address.to_owned(), process, _output: output };
             }
         }
     }
@@ -67,6 +68,23 @@ impl Service {
         in_time(stream.read_to_string(&mut response)).await.unwrap();
         let (head, body) = response.split_once("\r\n\r\n").unwrap();
         (head[9..12].parse().unwrap(), serde_json::from_str(body).unwrap_or_else(|_| body.into()))
+    }
+
+    /// Sends SIGTERM while an order's body has yet to come. The connection is returned.
+    pub(crate) async fn terminate_during_order(&self, body_bytes: usize) -> TcpStream {
+        let head = format!(
+            "POST /orders HTTP/1.1\r\nHost: {}\r\nContent-Type: application/json\r\n\
+            Content-Length: {body_bytes}\r\nExpect: 100-continue\r\n\r\n",
+            self.address,
+        );
+        let mut stream = TcpStream::connect(&self.address).await.unwrap();
+        stream.write_all(head.as_bytes()).await.unwrap();
+        // The server asks for the body once its route is running.
+        let mut go_on = [0; "HTTP/1.1 100 Continue\r\n\r\n".len()];
+        in_time(stream.read_exact(&mut go_on)).await.unwrap();
+        let process = Pid::from_raw(self.process.id().unwrap().cast_signed()).unwrap();
+        kill_process(process, Signal::TERM).unwrap();
+        stream
     }
 
     /// With the token.
