@@ -32,8 +32,8 @@ pub(crate) struct Shared {
     pub(super) store: Arc<Store>,
     pub(super) broker: Broker,
     pub(super) name: String,
-    /// Of the database.
-    pub(super) origin: String,
+    /// Names its connections in the broker's tools. It is the database's origin at the start.
+    pub(super) label: String,
     /// Ends consumers and loops.
     pub(super) stop: CancellationToken,
     pub(super) tasks: TaskTracker,
@@ -56,7 +56,7 @@ impl Shared {
     ) -> Result<Arc<Self>, Error> {
         let store = queue.admin().store;
         let shared = Arc::new(Self {
-            origin: store.origin().await?,
+            label: store.origin().await?,
             stop: queue.stopping(),
             queue,
             store,

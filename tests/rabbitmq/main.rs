@@ -13,6 +13,7 @@ mod order;
 mod outages;
 mod outbound;
 mod receipts;
+mod restores;
 mod stored_format;
 mod support;
 #[cfg(feature = "rabbitmq-tls")]

@@ -194,3 +194,26 @@ async fn a_setting_with_a_nul_is_refused_at_the_start() {
     }
     assert_eq!(db.number("SELECT COUNT(*) FROM mq_group").await, 0);
 }
+
+#[tokio::test]
+async fn a_payload_that_only_a_newer_forwarder_can_decode_reaches_it_with_no_retry_used() {
+    let (db, rabbit) = (Db::new().await, Rabbit::new());
+    let old = rabbit.bridge(&db.queue().await).await;
+    let forward = old.forward(&JOBS, rabbit.name("x")).routing_key_with(|_, _| "jobs".into());
+    forward.await.unwrap();
+    connected(&old).await;
+    // One batch at a time, so that it cannot take them all before the old one has tried.
+    let new = rabbit.bridge(&db.queue().await).await;
+    let forward = new.forward(&Topic::<String>::new("jobs"), rabbit.name("x"));
+    let forward = forward.subscription(|options| options.concurrency(1));
+    forward.routing_key_with(|_, _| "jobs".into()).await.unwrap();
+    let running = "SELECT COUNT(*) FROM mq_instance WHERE group_ids <> '[]'";
+    wait_for(2, async || db.number(running).await).await;
+
+    db.plant(1500, "topic, payload", r#"'jobs', CONCAT('"', n, '"')"#).await;
+    wait_for(true, async || {
+        assert_eq!(db.count("retry_count > 0").await, 0);
+        db.count("status <> 2").await == 0
+    })
+    .await;
+}

@@ -6,7 +6,7 @@ use crate::support::*;
 
 const NEWS: Topic<Announcement> = Topic::new("news");
 
-async fn sender(
+pub(crate) async fn sender(
     rabbit: &Rabbit,
     queue: &Queue,
     options: impl FnOnce(Receipts) -> Receipts,
@@ -19,9 +19,10 @@ async fn sender(
     forwarder
 }
 
-async fn receiver(rabbit: &Rabbit, queue: &Queue) {
+pub(crate) async fn receiver(rabbit: &Rabbit, queue: &Queue) -> Bridge {
     let bridge = rabbit.bridge(queue).await;
     bridge.feed(rabbit.name("q"), &JOBS).receipts_from("points").await.unwrap();
+    bridge
 }
 
 fn purging(config: &mut Config) {

@@ -107,5 +107,7 @@ mod tests {
             ["amqp://localhost", "amqps://localhost"].map(|url| url.parse().unwrap());
         assert!(check_scheme(&plain, false).is_ok() && check_scheme(&secure, true).is_ok());
         assert!(check_scheme(&secure, false).unwrap_err().to_string().contains("`rabbitmq-tls`"));
+        let broker = Broker::new("amqps://localhost", Topology::new());
+        assert_eq!(broker.is_ok(), cfg!(feature = "rabbitmq-tls"));
     }
 }

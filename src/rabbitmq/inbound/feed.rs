@@ -125,21 +125,45 @@ impl FeedWrites for Writes<'_> {
     type Output = Vec<Result<Sent, String>>;
 
     async fn write(&self, conn: &mut MySqlConnection) -> Result<Self::Output, Error> {
-        let Feed { shared, reporter, .. } = self.feed;
         let results = self.batch.send(conn).await?;
-        if let Some(topic_group) = reporter {
-            let topic = shared.receipts().topic;
-            let (mut requests, mut refusals) = (Vec::new(), Vec::new());
-            for (delivery, result) in self.deliveries.iter().zip(&results) {
-                let Some(request) = Request::of(delivery) else { continue };
-                match result {
-                    Ok(sent) => requests.push(request.for_message(sent)),
-                    Err(reason) => refusals.push((topic.clone(), report::refusal(request, reason))),
-                }
-            }
-            shared.store.owe_receipts(conn, topic_group, &topic, requests).await?;
-            shared.store.post(conn, &refusals).await?;
+        if let Some(reporter) = &self.feed.reporter {
+            self.answer(conn, reporter, &results).await?;
         }
         Ok(results)
+    }
+}
+
+impl Writes<'_> {
+    /// A delivery that asks for a receipt is either owed one by the group, or reported dead at once.
+    async fn answer(
+        &self,
+        conn: &mut MySqlConnection,
+        reporter: &TopicGroup,
+        results: &[Result<Sent, String>],
+    ) -> Result<(), Error> {
+        let asked: Vec<_> = (self.deliveries.iter().zip(results))
+            .filter_map(|(delivery, result)| Some((Request::of(delivery)?, result)))
+            .collect();
+        if asked.is_empty() {
+            return Ok(());
+        }
+        let (store, topic) = (&self.feed.shared.store, self.feed.shared.receipts().topic);
+        let group = store.reporting_group(conn, reporter).await?;
+        let (mut owed, mut deaths) = (Vec::new(), Vec::new());
+        for (request, result) in asked {
+            let reason = match result {
+                Ok(sent) if group.is_some() => {
+                    owed.push(request.for_message(sent));
+                    continue;
+                }
+                Ok(_) => format!("the consumer has removed its group {:?}", reporter.group),
+                Err(reason) => format!("the consumer cannot store it: {reason}"),
+            };
+            deaths.push((topic.clone(), report::death(request, &reason)));
+        }
+        if let Some(group) = group {
+            store.owe_receipts(conn, group, &topic, owed).await?;
+        }
+        Ok(store.post(conn, &deaths).await?)
     }
 }

@@ -96,8 +96,8 @@ impl<S: Sink> Task for Consume<S> {
 impl<S: Sink> Consume<S> {
     /// Returns `Ok` when the bridge stops.
     async fn connect_and_consume(&self) -> Result<(), String> {
-        let Shared { broker, stop, origin, .. } = &*self.listener.shared;
-        let name = format!("{origin} {}", self.link.name);
+        let Shared { broker, stop, label, .. } = &*self.listener.shared;
+        let name = format!("{label} {}", self.link.name);
         let Some(connection) = stop.run_until_cancelled(broker.connect(&name)).await.transpose()?
         else {
             return Ok(());

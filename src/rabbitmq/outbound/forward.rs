@@ -13,6 +13,7 @@ use super::batch::{BatchPublisher, Routes};
 use super::handler::{Derive, Forward, Forwarding, RoutingKey};
 use super::resend;
 use super::wire::{JSON, check_short};
+use crate::failure::Kind;
 use crate::rabbitmq::receipts::track;
 use crate::rabbitmq::shared::{BATCH, Shared};
 use crate::rabbitmq::{Forwarder, Receipts};
@@ -39,7 +40,6 @@ impl<T: Decode> ForwardBuilder<T> {
         let raw = TypeId::of::<T>() == TypeId::of::<Raw>();
         let forward = Forward {
             topic_group: TopicGroup { topic: topic.to_owned(), group: shared.name.clone() },
-            origin: format!("{}/{topic}", shared.origin),
             shared,
             exchange,
             routing_key: RoutingKey::Fixed(topic.to_owned()),
@@ -167,7 +167,10 @@ fn from_payload<T: Decode, U>(
 ) -> Derive<U> {
     let decoding = move |message: &Message<Raw>| match T::from_payload(message.payload.to_vec()) {
         Ok(payload) => derive(&payload, message),
-        Err(error) => Err(format!("the payload cannot be decoded: {error}").into()),
+        Err(error) => Err(Failure {
+            kind: Kind::Undecodable,
+            ..format!("the payload cannot be decoded: {error}").into()
+        }),
     };
     Box::new(move |message| {
         catch_unwind(AssertUnwindSafe(|| decoding(message)))

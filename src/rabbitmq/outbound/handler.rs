@@ -24,7 +24,6 @@ pub(super) struct Forward {
     pub(super) shared: Arc<Shared>,
     pub(super) topic_group: TopicGroup,
     pub(super) exchange: String,
-    pub(super) origin: String,
     pub(super) routing_key: RoutingKey,
     pub(super) body: Option<Derive<Vec<u8>>>,
     pub(super) content_type: String,
@@ -53,6 +52,9 @@ impl Forwarding {
         let store = &forward.shared.store;
         let session =
             batches.session(messages.iter().map(|each| each.payload.len()).collect()).await?;
+        let unnamed = |error| postpone(format!("the database's origin cannot be read: {error}"));
+        let database = store.origin().await.map_err(unnamed)?;
+        let origin = format!("{database}/{}", forward.topic_group.topic);
         let unrecorded = |error| postpone(format!("the journey cannot be recorded: {error}"));
         let ids: Vec<u64> = messages.iter().map(|message| message.id).collect();
         let mut records = HashMap::new();
@@ -61,7 +63,8 @@ impl Forwarding {
             records.extend(found.into_iter().map(|record| (record.id, record)));
         }
 
-        let prepare = |message: Message<Raw>| forward.prepare(records.get(&message.id), message);
+        let prepare =
+            |message: Message<Raw>| forward.prepare(&origin, records.get(&message.id), message);
         let prepared: Vec<_> = messages.into_iter().map(prepare).collect();
         let outcomes = batches.publish(&session, &prepared).await;
 
@@ -77,6 +80,7 @@ impl Forwarding {
 impl Forward {
     fn prepare(
         &self,
+        origin: &str,
         record: Option<&Forwarded>,
         message: Message<Raw>,
     ) -> Result<Publication, Failure> {
@@ -96,7 +100,7 @@ impl Forward {
                 RoutingKey::Fixed(key) => short("routing key", key)?,
                 RoutingKey::Derived(derive) => short("routing key", &derive(&message)?)?,
             },
-            properties: wire::properties(&message, &self.origin, &self.content_type, headers)?,
+            properties: wire::properties(&message, origin, &self.content_type, headers)?,
             body: body.unwrap_or(message.payload.0),
         })
     }

@@ -120,7 +120,7 @@ impl Task for Connect {
 
     async fn run_once(&mut self) -> Result<(), Infallible> {
         let (name, returns) =
-            (format!("{} publisher", self.shared.origin), Arc::<Returns>::default());
+            (format!("{} publisher", self.shared.label), Arc::<Returns>::default());
         let problem = match self.shared.broker.connect_with(&name, returns.clone()).await {
             Ok(connection) => {
                 self.runner.succeeded();

@@ -93,7 +93,8 @@ async fn settle(shared: &Shared, mut page: Vec<OwedReceipt>) -> Result<usize, Er
     if page.is_empty() {
         return Ok(0);
     }
-    Ok(shared.store.queue_receipts(&page, |owed| write(&shared.origin, owed)).await?)
+    let origin = shared.store.origin().await?;
+    Ok(shared.store.queue_receipts(&page, |owed| write(&origin, owed)).await?)
 }
 
 /// A closed message stays closed, because someone here decided that.
@@ -121,11 +122,6 @@ fn write(origin: &str, owed: &OwedReceipt) -> Vec<u8> {
         at: owed.status.map(|_| format_rfc3339_micros(owed.at).to_string().into()),
     };
     address(owed.reply_to.clone(), receipt)
-}
-
-/// The message that reports a delivery which cannot be stored.
-pub(crate) fn refusal(request: Request, reason: &str) -> Vec<u8> {
-    death(request, &format!("the consumer cannot store it: {reason}"))
 }
 
 /// The message that reports a delivery which died before it reached a group.

@@ -31,7 +31,7 @@ pub(crate) struct TopicGroup {
 }
 
 impl TopicGroup {
-    /// [`GroupId::NONE`] if the group has been removed.
+    /// [`GroupId::NONE`] if the group has been removed, or is not registered.
     async fn id(&self, conn: &mut MySqlConnection) -> Result<GroupId> {
         let groups = groups::named(conn, &self.topic).await?;
         let ours = groups.iter().find(|group| group.name == self.group);
@@ -40,16 +40,26 @@ impl TopicGroup {
 }
 
 impl Store {
-    /// The database's name alone would not do: two servers can each have an `app`, and one that is
-    /// made anew hands out its ids again.
+    /// The name by which others know this database. Its own name would not do: two servers can each
+    /// have an `app`, and one that is made anew hands out its ids again.
+    ///
+    /// Ask each time, because the tables can be replaced under a running process.
     pub(crate) async fn origin(&self) -> Result<String> {
-        let sql = format!(
-            "INSERT IGNORE INTO mq_origin (id, name) VALUES (1, CONCAT(DATABASE(), '-{:016x}'));
-            SELECT name FROM mq_origin WHERE id = 1",
-            uuid::Uuid::new_v4().as_u64_pair().1,
-        );
-        let rows = self.work.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
-        text(rows.first().ok_or(sqlx::Error::RowNotFound)?, 0)
+        const READ: &str = "SELECT name FROM mq_origin WHERE id = 1";
+        let work = self.work.insist(|conn| {
+            Box::pin(async move {
+                let mut rows = fetch(conn, READ).await?;
+                if rows.is_empty() {
+                    let sql = format!(
+                        "INSERT IGNORE INTO mq_origin (id, name) VALUES (1, CONCAT(DATABASE(), '-{:016x}')); {READ}",
+                        uuid::Uuid::new_v4().as_u64_pair().1,
+                    );
+                    rows = fetch(conn, sql).await?;
+                }
+                text(rows.first().ok_or(sqlx::Error::RowNotFound)?, 0)
+            })
+        });
+        work.await
     }
 
     /// Runs statements that each end in a semicolon, in as few packets as they fit in.

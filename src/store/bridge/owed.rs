@@ -13,7 +13,7 @@ use super::TopicGroup;
 use crate::records::Status;
 use crate::store::failures::LAST_ERROR;
 use crate::store::sql::{Hex, execute, fetch, get, list, literal, micros, text};
-use crate::store::{GroupId, Result, Store};
+use crate::store::{Error, GroupId, Result, Store};
 use crate::time::Micros;
 
 const PAGE: usize = 500;
@@ -111,21 +111,33 @@ fn listed<'a>(rows: impl IntoIterator<Item = &'a OwedReceipt>) -> String {
 }
 
 impl Store {
+    /// The group that reports on a feed's messages, or `None` if an operator has removed it.
+    ///
+    /// It fails while the group has no row, as after a restore, or its receipts would never be sent.
+    pub(crate) async fn reporting_group(
+        &self,
+        conn: &mut MySqlConnection,
+        TopicGroup { topic, group }: &TopicGroup,
+    ) -> Result<Option<GroupId>> {
+        let sql = format!(
+            "SELECT id, removed = 0 FROM mq_group WHERE topic = {} AND name = {} ORDER BY removed LIMIT 1",
+            literal(topic),
+            literal(group),
+        );
+        let row = fetch(conn, sql).await?.pop().ok_or_else(|| {
+            Error::unexpected(format!("group {group:?} is not registered: subscribe or declare it"))
+        })?;
+        Ok((get::<u8>(&row, 1)? == 1).then_some(GroupId(get(&row, 0)?)))
+    }
+
     /// Records the requests in the transaction that stores their messages. `topic` carries the receipts.
     pub(crate) async fn owe_receipts(
         &self,
         conn: &mut MySqlConnection,
-        topic_group: &TopicGroup,
+        group: GroupId,
         topic: &str,
         mut requests: Vec<ReceiptRequest>,
     ) -> Result<()> {
-        if requests.is_empty() {
-            return Ok(());
-        }
-        let group = topic_group.id(conn).await?;
-        if group == GroupId::NONE {
-            return Ok(());
-        }
         requests.sort_by_key(|request| request.id);
         let row = |request: &ReceiptRequest| {
             let ReceiptRequest { id, resend, .. } = request;
