@@ -8,9 +8,9 @@ use super::{Admin, Finding, GroupStats, Level, ScheduleInfo};
 use crate::Error;
 use crate::store::Store;
 
-/// Checks the server, its durability settings, the account's privileges, the schema, and for topics
-/// that nobody consumes and groups and schedules that nobody runs, and for dead-letter callbacks that
-/// were given up. It changes nothing.
+/// Checks the server, its durability settings, the account's privileges and the schema. It also finds
+/// topics that nobody consumes, groups and schedules that nobody runs, dead-letter callbacks that were
+/// given up, and bridges in trouble. It changes nothing.
 ///
 /// It fails only with [`Error::Database`], if the database cannot be reached or read.
 pub async fn doctor(pool: &MySqlPool) -> Result<Vec<Finding>, Error> {
@@ -123,5 +123,23 @@ impl Report {
         self.add("topics", Level::Warning, topics, "every topic has a group");
         self.add("groups", Level::Warning, groups, "every group is running");
         self.add("callbacks", Level::Warning, callbacks, "no dead-letter callback was given up");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An Aurora reader has only the second of these.
+    #[test]
+    fn a_server_is_read_only_by_either_variable() {
+        for (read_only, innodb_read_only, level) in
+            [("OFF", "OFF", Level::Ok), ("ON", "OFF", Level::Error), ("OFF", "ON", Level::Error)]
+        {
+            let variables = [("read_only", read_only), ("innodb_read_only", innodb_read_only)];
+            let mut report = Report::default();
+            report.settings(&variables.map(|(name, value)| (name.into(), value.into())).into());
+            assert_eq!((report.0[0].check, report.0[0].level), ("server", level));
+        }
     }
 }

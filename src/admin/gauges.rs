@@ -7,6 +7,8 @@ use std::time::Duration;
 use metrics::gauge;
 
 use super::{Admin, GroupStats};
+use crate::failure::describe;
+use crate::runner::Runner;
 
 impl Admin {
     /// Sets the queue's gauges from [`stats`](Self::stats) every `interval`, until it is dropped.
@@ -15,12 +17,16 @@ impl Admin {
     /// database does not answer.
     pub async fn export_metrics(self, interval: Duration) -> Infallible {
         let mut exported: HashSet<(String, Option<String>)> = HashSet::new();
+        let runner = Runner::new("gauges", String::new());
         loop {
             let stats =
                 async { Ok::<_, crate::Error>((self.stats().await?, self.schedules().await?)) }
                     .await;
             gauge!("reliable_mq_up").set(u8::from(stats.is_ok()));
+            // Only for the log. The next try waits for `interval`, since these counts are costly.
+            let stats = stats.map_err(|error| runner.failed(describe(&error)));
             if let Ok((stats, schedules)) = stats {
+                runner.succeeded();
                 let current = stats.iter().map(|stats| (stats.topic.clone(), stats.group.clone()));
                 let before = std::mem::replace(&mut exported, current.collect());
                 // The facade cannot remove a gauge, and a stale one would keep an alert firing.

@@ -266,6 +266,19 @@ async fn the_doctor_blames_a_second_writer_on_the_server() {
     assert!(findings[0].text.contains("second server"));
 }
 
+#[cfg(feature = "metrics")]
+#[tokio::test]
+async fn gauges_that_cannot_be_read_log_the_cause() {
+    let (db, lines) = (Db::new().await, logs::logged("task=\"gauges\""));
+    let admin = Admin::new(db.pool.clone()).await.unwrap();
+    db.run("DROP TABLE mq_schedule").await;
+    let logged = wait_for(true, async || lines().iter().any(|line| line.contains("mq_schedule")));
+    tokio::select! {
+        () = logged => {}
+        never = admin.export_metrics(ms(100)) => match never {},
+    }
+}
+
 #[test]
 fn a_filter_out_of_bounds_never_panics_or_prints_as_everything() {
     for time in [SystemTime::UNIX_EPOCH - HOUR, SystemTime::UNIX_EPOCH + HOUR * 24 * 366 * 9000] {
