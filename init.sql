@@ -7,7 +7,9 @@
 -- sql_mode cannot cut a long one down to a valid one.
 CREATE TABLE IF NOT EXISTS mq_message (
     id             BIGINT UNSIGNED  NOT NULL AUTO_INCREMENT,
-    copy           INT UNSIGNED     NOT NULL DEFAULT 0 COMMENT '0 as sent, else the group it was copied for',
+    -- Copies sort before the row that was sent. A sender's lock on that row can cover the gap before
+    -- it, and no other message's copies go there.
+    copy           INT              NOT NULL DEFAULT 0 COMMENT '0 as sent, else minus the group it was copied for',
     topic          VARBINARY(129)   NOT NULL,
     payload        MEDIUMBLOB       NOT NULL COMMENT 'empty if it is in mq_payload',
     status         TINYINT UNSIGNED NOT NULL DEFAULT 0 COMMENT '0 pending, 1 running, 2 done, 3 dead, 4 closed',
@@ -22,43 +24,35 @@ CREATE TABLE IF NOT EXISTS mq_message (
     priority       TINYINT          NOT NULL DEFAULT 0 COMMENT '1 high, 0 normal, -1 low',
     expires_at     DATETIME(6)      NULL COMMENT 'closed if it has not started by then',
     failures       MEDIUMTEXT       NULL COMMENT 'JSON array, newest first',
+    apart          INT UNSIGNED     NULL COMMENT 'the size of its payload, if that is in mq_payload',
 
-    -- The rest belongs to the queue. Fixed widths let a claim rewrite its row in place.
-    stage          TINYINT UNSIGNED NOT NULL DEFAULT 0,
+    -- The rest belongs to the queue, and src/store/state.rs explains it. None is a generated column:
+    -- those would be computed again by every update, and some tools cannot dump them.
+    state          TINYINT UNSIGNED NOT NULL DEFAULT (IF(ordering_key IS NULL, 2 + SIGN(priority), 4)),
+    sort_key       BIGINT           NOT NULL DEFAULT (IF(ordering_key IS NULL,
+        COALESCE(TIMESTAMPDIFF(MICROSECOND, '1970-01-01 00:00:00', execute_at), 0), CRC32(ordering_key))),
+    size           INT UNSIGNED     NOT NULL DEFAULT (LENGTH(payload) + COALESCE(apart, 0) + COALESCE(LENGTH(headers), 0)),
     owner          BIGINT UNSIGNED  NOT NULL DEFAULT 0 COMMENT 'mq_instance.id of the last claim',
     token          BIGINT UNSIGNED  NOT NULL DEFAULT 0 COMMENT 'fences the writes of a claim',
     crash_count    TINYINT UNSIGNED NOT NULL DEFAULT 0,
     callbacks_left TINYINT UNSIGNED NOT NULL DEFAULT 0,
     holds_key      TINYINT UNSIGNED NOT NULL DEFAULT 0,
-    apart          INT UNSIGNED     NULL COMMENT 'the size of its payload, if that is in mq_payload',
-    size           INT UNSIGNED AS (LENGTH(payload) + COALESCE(apart, 0) + COALESCE(LENGTH(headers), 0)) STORED,
-
-    -- The one index sorts each topic into lanes, 16 for each group, with finished messages last.
-    -- A claim changes neither column, so the entry of a quickly handled message moves only once.
-    lane INT UNSIGNED AS (CASE
-        WHEN status = 0 AND ordering_key IS NOT NULL AND holds_key = 0 THEN IF(stage = 4, group_id * 16 + 4, 1)
-        WHEN status < 2 AND stage = 0 THEN IF(priority = 0, 0, IF(priority > 0, 11, 12))
-        WHEN status = 0 AND stage = 3 THEN group_id * 16 + 3
-        WHEN status = 1 AND stage <> 2 THEN group_id * 16 + 5
-        WHEN status < 2 THEN group_id * 16 + IF(priority = 0, 2, IF(priority > 0, 13, 14))
-        WHEN holds_key = 1 AND (status <> 3 OR stage = 7) THEN 7
-        WHEN status = 3 AND callbacks_left > 0 THEN group_id * 16 + IF(stage = 5, 5, 6)
-        ELSE 2147483648 + group_id * 16 + 6 + status END) STORED,
-    lane_at BIGINT AS (CASE
-        WHEN status = 0 AND ordering_key IS NOT NULL AND holds_key = 0 THEN IF(stage = 4, CRC32(ordering_key), 0)
-        ELSE COALESCE(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP'1970-01-01 00:00:00',
-            IF(status < 2 OR (status = 3 AND callbacks_left > 0), execute_at, updated_at)), 0) END) STORED,
 
     PRIMARY KEY (id, copy),
-    KEY by_lane (topic, lane, lane_at, id),
-    CONSTRAINT mq_status_is_0_to_4 CHECK (status <= 4),
-    CONSTRAINT mq_topic_is_1_to_128_bytes CHECK (LENGTH(topic) BETWEEN 1 AND 128),
-    CONSTRAINT mq_payload_is_at_most_4_mib CHECK (LENGTH(payload) <= 4194304),
-    CONSTRAINT mq_headers_are_at_most_32_kib CHECK (LENGTH(headers) <= 32768),
-    CONSTRAINT mq_keys_are_at_most_255_bytes CHECK (LENGTH(dedup_key) <= 255 AND LENGTH(ordering_key) <= 255)
+    KEY by_lane (topic, state, group_id, sort_key, id),
+    -- An update of status or execute_at alone would not move the message, so it is refused.
+    CONSTRAINT mq_change_messages_through_the_admin_api CHECK (
+        (status = 2 AND state IN (20, 12)) OR (status = 1 AND state = 11)
+        OR (status = 0 AND (state IN (4, 5) OR (state <= 10
+            AND sort_key = COALESCE(TIMESTAMPDIFF(MICROSECOND, '1970-01-01 00:00:00', execute_at), 0))))
+        OR (status = 3 AND state IN (21, 22, 12, 13, 14)) OR (status = 4 AND state IN (23, 12))),
+    CONSTRAINT mq_topic_has_1_to_128_bytes CHECK (LENGTH(topic) BETWEEN 1 AND 128),
+    CONSTRAINT mq_payload_has_at_most_4_mib CHECK (LENGTH(payload) <= 4194304),
+    CONSTRAINT mq_headers_have_at_most_32_kib CHECK (LENGTH(headers) <= 32768),
+    CONSTRAINT mq_keys_have_at_most_255_bytes CHECK (LENGTH(dedup_key) <= 255 AND LENGTH(ordering_key) <= 255)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
--- Payloads over 8 KiB that the library sent, once for all groups.
+-- Payloads over 8 KiB, once for all groups.
 CREATE TABLE IF NOT EXISTS mq_payload (
     message_id BIGINT UNSIGNED NOT NULL PRIMARY KEY,
     bytes      MEDIUMBLOB      NOT NULL
@@ -68,11 +62,11 @@ CREATE TABLE IF NOT EXISTS mq_payload (
 -- unless that takes over a second or so.
 CREATE TABLE IF NOT EXISTS mq_claim (
     topic      VARBINARY(128)  NOT NULL,
-    lane       INT UNSIGNED    NOT NULL,
+    state      TINYINT UNSIGNED NOT NULL,
+    group_id   INT UNSIGNED    NOT NULL,
     owner      BIGINT UNSIGNED NOT NULL,
     slot       INT UNSIGNED    NOT NULL,
     token      BIGINT UNSIGNED NOT NULL,
-    group_id   INT UNSIGNED    NOT NULL,
     claimed_at DATETIME(6)     NOT NULL DEFAULT (UTC_TIMESTAMP(6)),
     unwritten  INT UNSIGNED    NOT NULL COMMENT 'no fewer than its messages that are still pending',
     first_at   BIGINT          NOT NULL COMMENT 'this and the next three: its stretch of the lane',
@@ -82,7 +76,7 @@ CREATE TABLE IF NOT EXISTS mq_claim (
     least_id   BIGINT UNSIGNED NOT NULL,
     most_id    BIGINT UNSIGNED NOT NULL,
     ids        MEDIUMBLOB      NOT NULL COMMENT 'JSON array of runs: copy, first id, count',
-    PRIMARY KEY (topic, lane, owner, slot)
+    PRIMARY KEY (topic, state, group_id, owner, slot)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
 -- The consumer groups of each topic.
@@ -264,4 +258,6 @@ CREATE TABLE IF NOT EXISTS mq_schema (
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC DEFAULT CHARSET = utf8mb4 COMMENT = 'reliable-mq';
 
 -- On the tables of an earlier release this records nothing: those need `migrate`.
-INSERT IGNORE INTO mq_schema (version) SELECT 2 FROM DUAL WHERE NOT EXISTS (SELECT 1 FROM mq_schema);
+INSERT IGNORE INTO mq_schema (version) SELECT 2 FROM DUAL WHERE NOT EXISTS (SELECT 1 FROM mq_schema)
+    AND EXISTS (SELECT 1 FROM information_schema.columns
+        WHERE table_schema = DATABASE() AND table_name = 'mq_message' AND column_name = 'state');

@@ -84,6 +84,14 @@ pub(crate) enum Event {
     Resent {
         messages: u64,
     },
+    /// A long transaction, which is still open, has cancelled a message or sent its key again.
+    Touched {
+        cancelled: bool,
+    },
+    /// A send got a lock error, though nobody else uses its deduplication key.
+    NewKeyBlocked {
+        error: u16,
+    },
     /// How far this process's clock is from the database's, written when that changes.
     Skewed {
         seconds: i64,

@@ -19,6 +19,8 @@ use crate::{Options, inject};
 const STALLED: Duration = Duration::from_secs(60);
 /// It is over once nothing has been unfinished for this long, and the broker has nothing more to bring.
 const QUIET: Duration = Duration::from_secs(2);
+/// Traffic runs this long before the first fault, so that nothing can explain a stall in that time.
+const CALM: Duration = Duration::from_secs(10);
 
 /// Returns the directory of the history.
 pub(crate) async fn run(options: &Options) -> anyhow::Result<PathBuf> {
@@ -36,6 +38,7 @@ pub(crate) async fn run(options: &Options) -> anyhow::Result<PathBuf> {
 
 async fn conduct(options: &Options, history: &std::path::Path) -> anyhow::Result<()> {
     let stage = Stage::set_up(options, history).await?;
+    sleep(CALM).await;
     eprintln!("Injecting for {} s from seed {}", options.seconds, options.seed);
     // On time, since a server that is still starting needs the cores. A failover needs traffic after it.
     let end_traffic = async {

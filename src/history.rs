@@ -54,6 +54,11 @@ impl History {
         Self(serde_json::from_str(json).unwrap_or_default())
     }
 
+    /// Why the message is where it is.
+    pub(crate) fn reason(&self) -> String {
+        self.0.first().map(|entry| entry.error.clone()).unwrap_or_default()
+    }
+
     /// The instances that could not decode the message.
     pub(crate) fn declined_by(&self) -> &[u64] {
         let entry = self.0.iter().find(|entry| entry.kind == Event::Declined);

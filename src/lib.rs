@@ -45,6 +45,7 @@ pub mod guide;
 mod headers;
 mod health;
 mod history;
+mod instance;
 mod limits;
 mod message;
 mod payload;
@@ -54,6 +55,7 @@ mod queue;
 pub mod rabbitmq;
 mod records;
 mod retry;
+mod route;
 mod runner;
 mod send;
 mod shutdown;
@@ -65,7 +67,7 @@ mod throttle;
 mod time;
 mod topic;
 mod upkeep;
-mod watch;
+mod wake;
 
 /// For implementing [`Handler`] and [`DeadLetterHandler`].
 pub use async_trait::async_trait;
@@ -84,5 +86,7 @@ pub use queue::Queue;
 pub use retry::{Exponential, Fixed, Retry, Steps};
 pub use send::{InTransaction, Outgoing, RescheduleBuilder, SendBuilder, Sent, Tx};
 pub use shutdown::ShuttingDown;
-pub use store::{Amended, INIT_SQL, Which, migrate};
+pub use store::{
+    Amended, INIT_SQL, UpgradeProgress, Which, migrate, migrate_with_progress, upgrade_sql,
+};
 pub use topic::{DEFAULT_GROUP, Topic};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use crate::send::{Ending, Settlement};
+use crate::send::{HandlerTx, TxOutcome};
 use crate::{Decode, Error, Headers, Tx};
 
 /// The header in which a schedule's message carries its tick.
@@ -34,7 +34,7 @@ pub struct Message<T> {
     /// When this run fell due, by the database's clock.
     pub execute_at: SystemTime,
     /// `None` in one that a test made up without a database.
-    pub(crate) settlement: Option<Arc<Settlement>>,
+    pub(crate) handler_tx: Option<Arc<HandlerTx>>,
 }
 
 impl<T> Message<T> {
@@ -50,17 +50,17 @@ impl<T> Message<T> {
     /// commit the message stays done, whatever the handler returns. Returning `Ok` with the
     /// transaction neither committed nor rolled back is a failure.
     pub fn begin(&self) -> impl Future<Output = Result<Tx, Error>> + Send + use<T> {
-        let settlement = self.settlement.clone();
+        let handler_tx = self.handler_tx.clone();
         async move {
-            let Some(settlement) = settlement else {
+            let Some(handler_tx) = handler_tx else {
                 let text =
                     "this made-up message has no database: make it with `testing::message_in`";
                 return Err(Error::InvalidInput(text.into()));
             };
-            if settlement.ending() == Ending::Committed {
+            if handler_tx.outcome() == TxOutcome::Committed {
                 return Err(Error::AlreadySettled);
             }
-            Tx::begin(settlement.outbox.clone(), Some(settlement)).await
+            Tx::begin(handler_tx.outbox.clone(), Some(handler_tx)).await
         }
     }
 }
@@ -78,7 +78,7 @@ impl Message<Vec<u8>> {
             headers: self.headers,
             created_at: self.created_at,
             execute_at: self.execute_at,
-            settlement: self.settlement,
+            handler_tx: self.handler_tx,
         })
     }
 }

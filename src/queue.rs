@@ -10,8 +10,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::admin::Admin;
-use crate::consume::{Instance, Subscriptions};
+use crate::consume::Subscriptions;
 use crate::failure::describe;
+use crate::instance::Instance;
 use crate::store::Store;
 use crate::{
     Amended, Config, Decode, Encode, Error, Health, InTransaction, Outgoing, RescheduleBuilder,

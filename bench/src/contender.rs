@@ -60,9 +60,24 @@ pub enum Side {
 }
 
 pub enum Goal {
-    Versus { baseline: String, at_least: Option<f64> },
-    VersusBestPeer { at_least: Option<f64> },
-    AtMost { unit: &'static str, limit: f64 },
+    Versus {
+        baseline: String,
+        at_least: Option<f64>,
+    },
+    VersusBestPeer {
+        at_least: Option<f64>,
+    },
+    AtMost {
+        unit: &'static str,
+        limit: f64,
+    },
+    /// At most `limit`, or `times` the baseline's figure if that is more.
+    AtMostOrTimes {
+        unit: &'static str,
+        limit: f64,
+        times: f64,
+        baseline: &'static str,
+    },
 }
 
 impl Contender {
@@ -96,6 +111,11 @@ impl Contender {
 
     pub fn at_most(mut self, limit: f64, unit: &'static str) -> Self {
         self.goals.push(Goal::AtMost { unit, limit });
+        self
+    }
+
+    pub fn goal(mut self, goal: Goal) -> Self {
+        self.goals.push(goal);
         self
     }
 

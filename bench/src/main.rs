@@ -48,6 +48,9 @@ async fn main() -> Result<()> {
     if let Some(messages) = options.consume {
         return workloads::memory::consume(url, messages).await;
     }
+    if options.crash {
+        return workloads::neighbours::crash(url).await;
+    }
 
     let server = Server::connect(url).await?;
     println!("{}", server.describe().await?);

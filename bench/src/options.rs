@@ -55,6 +55,10 @@ pub struct Options {
     /// Act as the consumer process of the memory workloads
     #[arg(long, hide = true)]
     pub consume: Option<usize>,
+
+    /// Act as the process that crashes in the neighbours workload
+    #[arg(long, hide = true)]
+    pub crash: bool,
 }
 
 impl Options {

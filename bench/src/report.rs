@@ -63,6 +63,11 @@ fn compare(goal: &Goal, median: f64, unit: &str, entries: &[Entry]) -> Option<St
         Goal::AtMost { unit: of, limit } => {
             (*of == unit).then(|| verdict(*limit, median <= *limit).trim().to_owned())
         }
+        Goal::AtMostOrTimes { unit: of, limit, times, baseline } => {
+            let theirs = medians.into_iter().find(|(other, _)| other.name == *baseline);
+            let limit = theirs.map_or(*limit, |(_, theirs)| limit.max((times * theirs).round()));
+            (*of == unit).then(|| verdict(limit, median <= limit).trim().to_owned())
+        }
     }
 }
 

@@ -57,10 +57,13 @@ impl Tally {
         Ok(())
     }
 
-    async fn wait(&self) -> Result<()> {
+    /// Waits until every message has been handled.
+    pub async fn wait(&self) -> Result<()> {
         let expected = self.seen.len();
         let mut before = 0;
-        while expected > 0 && timeout(LONGEST_STALL, self.complete.notified()).await.is_err() {
+        while self.distinct.load(Relaxed) < expected
+            && timeout(LONGEST_STALL, self.complete.notified()).await.is_err()
+        {
             let handled = self.distinct.load(Relaxed);
             ensure!(handled > before, "stalled with {handled} of {expected} messages handled");
             before = handled;

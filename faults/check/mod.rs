@@ -5,6 +5,7 @@ mod facts;
 mod health;
 mod order;
 mod repeats;
+mod stalls;
 #[cfg(test)]
 mod tests;
 mod versions;
@@ -38,6 +39,8 @@ pub(crate) enum Violation {
     ValidMessageDied,
     TickLostOrDoubled,
     LockError,
+    /// A group handled nothing, or a producer waited, for seconds that no fault explains.
+    Stall,
     /// Something is pending, running or holding a key after the drain.
     Undrained,
     InstanceDied,
@@ -77,6 +80,9 @@ pub(crate) fn judge(history: &[Record]) -> Verdict {
         repeats::duplicates,
         repeats::retries,
         versions::deaths,
+        stalls::groups,
+        stalls::producers,
+        stalls::long_transactions,
         health::ending,
         health::coverage,
         health::failovers,

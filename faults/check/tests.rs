@@ -21,7 +21,8 @@ impl Story {
                 story = if group.is_exactly_once() { story.effects(group, &[uid]) } else { story };
             }
         }
-        story.run(998, 1, Group::Tick, 0)
+        let touch = |story: Self, cancelled| story.at(1, Event::Touched { cancelled });
+        [true, false].into_iter().fold(story, touch).run(998, 1, Group::Tick, 0)
     }
 
     fn by(mut self, second: Time, process: Process, event: Event) -> Self {
@@ -82,6 +83,14 @@ impl Story {
 
     fn fault(self, fault: Fault, process: Option<Process>, from: Time, to: Time) -> Self {
         self.by(to, 0, Event::Injected { fault, process, since: from * SECOND })
+    }
+
+    /// Another topic gets a quick commit, and handles it, in each of these seconds.
+    fn busy(self, seconds: std::ops::Range<Time>) -> Self {
+        seconds.fold(self, |story, second| {
+            let uid = 500 + second as Uid;
+            story.send(second, uid, Kind::Versioned).run(second, 1, Group::Versioned, uid)
+        })
     }
 
     #[track_caller]
@@ -314,6 +323,53 @@ fn a_producer_sees_a_lock_error_only_in_a_race_for_a_key() {
     };
     deadlocked(Kind::Keyed).shows(&[]);
     deadlocked(Kind::Plain).shows(&[LockError]);
+}
+
+#[test]
+fn a_group_stalls_only_if_a_fault_or_a_starved_machine_explains_it() {
+    let waited = |messages, until| {
+        let wait =
+            |story: Story, uid| story.send(30, uid, Kind::Plain).run(until, 1, Group::Plain, uid);
+        (1..=messages).fold(Story::new(), wait)
+    };
+    let stalled = waited(3, 40).busy(30..40);
+    waited(3, 33).busy(30..40).shows(&[]);
+    waited(1, 40).busy(30..40).shows(&[]);
+    waited(3, 40).shows(&[]);
+    stalled.clone().fault(Fault::FreezeInstance, Some(2), 32, 33).shows(&[]);
+    stalled.clone().fault(Fault::KillServer, None, 20, 25).shows(&[]);
+
+    stalled.clone().shows(&[Stall]);
+    stalled.clone().fault(Fault::KillServer, None, 5, 10).shows(&[Stall]);
+    stalled.clone().fault(Fault::KillServer, None, 36, 38).shows(&[Stall]);
+    stalled.fault(Fault::KillBroker, None, 29, 41).shows(&[Stall]);
+}
+
+#[test]
+fn a_producer_waits_only_if_a_fault_or_a_starved_machine_explains_it() {
+    let waited = |until| {
+        Story::new()
+            .at(30, Event::Sending { tx: 1, kind: Kind::Plain, letters: vec![letter(1)] })
+            .at(until, Event::Ended { tx: 1, outcome: Outcome::RolledBack, error: None })
+    };
+    let stalled = waited(34).busy(30..35);
+    waited(32).busy(30..35).shows(&[]);
+    waited(34).shows(&[]);
+    stalled.clone().fault(Fault::ExhaustPool, Some(1), 30, 34).shows(&[]);
+
+    stalled.clone().shows(&[Stall]);
+    stalled.fault(Fault::ExhaustPool, Some(2), 30, 34).shows(&[Stall]);
+}
+
+#[test]
+fn long_transactions_must_run_and_block_no_new_key() {
+    let blocked = Story::new().at(5, Event::NewKeyBlocked { error: 1205 });
+    blocked.clone().fault(Fault::FreezeInstance, Some(2), 3, 6).shows(&[]);
+    blocked.shows(&[LockError]);
+
+    let mut without = Story::new();
+    without.0.retain(|record| !matches!(record.2, Event::Touched { cancelled: true }));
+    without.shows(&[Vacuous]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod admin;
 mod deadlock;
 mod handle;
+mod long_transactions;
 mod produce;
 
 use std::path::PathBuf;
@@ -34,7 +35,7 @@ pub(crate) struct Role {
     pub(crate) stuck_timeout: Duration,
     /// Messages to send each second.
     pub(crate) rate: f64,
-    /// One that does not consume is the admin.
+    /// One that does not consume is the admin, and keeps long transactions open.
     pub(crate) consumes: bool,
     /// It can decode the new shape of payload.
     pub(crate) new_version: bool,
@@ -105,11 +106,13 @@ pub(crate) async fn run(role: Role) -> anyhow::Result<()> {
 
     if app.role.consumes {
         handle::subscribe(&app).await?;
+        long_transactions::subscribe(&app).await?;
         bridge(&app.queue, &app.recorder).await?;
         let schedule = || app.queue.schedule("tick", &Kind::Tick.sent_to(), &0);
         insist(|| schedule().catch_up(CatchUp::UpTo(10_000)).every(TICK)).await?;
     } else {
         tokio::spawn(admin::run(app.clone()));
+        tokio::spawn(long_transactions::run(app.clone()));
     }
     tokio::spawn(watch_clock(app.recorder.clone()));
     let producers = TaskTracker::new();

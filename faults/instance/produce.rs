@@ -61,7 +61,7 @@ pub(super) async fn run(app: Arc<App>) {
     }
 }
 
-fn number(error: &Error) -> Option<u16> {
+pub(super) fn number(error: &Error) -> Option<u16> {
     let (Error::Database(error)
     | Error::CommitUnknown(error)
     | Error::TransactionLost(Some(error))) = error

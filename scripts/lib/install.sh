@@ -80,3 +80,7 @@ need_nginx() {
 need_faketime() {
   have faketime || apt_install faketime || die "install faketime, which shifts the clocks of servers and instances."
 }
+
+need_mariadb_client() {
+  have mariadb-dump || apt_install mariadb-client || die "install mariadb-client, whose dumps the tests restore."
+}

@@ -2,12 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::{
-    Admin, Count, Filter, GroupStats, InstanceInfo, Minute, RateLimit, ScheduleInfo, Status,
-};
+use super::{Admin, Filter, GroupStats, InstanceInfo, Minute, RateLimit, ScheduleInfo, Status};
 use crate::Error;
 use crate::limits::check_count;
-use crate::store::{GroupId, Kind, LaneStats};
+use crate::store::{GroupId, LaneStats, State};
 
 const MINUTES_KEPT: usize = 24 * 60;
 
@@ -16,7 +14,7 @@ impl Admin {
     pub async fn stats(&self) -> Result<Vec<GroupStats>, Error> {
         let (store, catalog) = (&self.store, self.store.catalog().await?);
         let mut lanes = catalog.lanes(&Filter::new());
-        lanes.retain(|lane| !matches!(lane.kind, Kind::Done | Kind::Closed));
+        lanes.retain(|lane| !matches!(lane.state, State::Done | State::Closed));
         let mut counted: HashMap<_, Vec<LaneStats>> = HashMap::new();
         for stats in store.lane_stats(store.occupied(lanes).await?).await? {
             counted.entry(stats.lane.topic.clone()).or_default().push(stats);
@@ -98,39 +96,21 @@ impl Admin {
 fn count(group: GroupId, lanes: &[LaneStats]) -> GroupStats {
     let mut stats = GroupStats::default();
     let ours = lanes.iter().filter(|stats| [group, GroupId::NONE].contains(&stats.lane.group));
-    ours.for_each(|lane| add(&mut stats, group, lane));
+    ours.for_each(|lane| add(&mut stats, lane));
     stats
 }
 
-fn add(stats: &mut GroupStats, group: GroupId, lane: &LaneStats) {
-    let ours = || lane.head.iter().filter(|share| [group, GroupId::NONE].contains(&share.group));
-    let in_head = |status| {
-        let value = ours().filter(|share| share.status == status).map(|share| share.rows).sum();
-        Count { value, capped: false }
-    };
-    // Past the cap, a mixed lane may have more of any status that it is for.
-    let at_least = |status| Count { capped: lane.due.capped, ..in_head(status) };
-    stats.oldest = ours().map(|share| share.oldest).fold(stats.oldest, Option::max);
+fn add(stats: &mut GroupStats, lane: &LaneStats) {
+    stats.oldest = stats.oldest.max(lane.oldest);
     stats.delayed = stats.delayed + lane.not_due;
-    match lane.lane.kind {
-        Kind::Waiting => stats.blocked = stats.blocked + lane.due,
-        Kind::Callback => stats.dead = stats.dead + lane.due,
-        Kind::Dead => {
-            stats.dead = stats.dead + lane.due;
-            stats.callbacks_given_up = stats.callbacks_given_up + lane.given_up;
-        }
-        Kind::Unsorted => stats.ready = stats.ready + at_least(Status::Pending),
-        Kind::Handover => stats.dead = stats.dead + at_least(Status::Dead),
-        Kind::Running => {
-            stats.running = stats.running + at_least(Status::Running);
-            stats.dead = stats.dead + in_head(Status::Dead);
-        }
-        // A quick claim leaves its rows among the pending.
-        _ => {
-            let claimed = lane.head.iter().filter(|share| share.status == Status::Running);
-            let value = lane.due.value.saturating_sub(claimed.map(|share| share.rows).sum());
-            stats.ready = stats.ready + Count { value, ..lane.due };
-            stats.running = stats.running + in_head(Status::Running);
-        }
+    let count = match lane.lane.state {
+        State::Blocked => &mut stats.blocked,
+        State::Running => &mut stats.running,
+        state if state.statuses().contains(&Status::Dead) => &mut stats.dead,
+        _ => &mut stats.ready,
+    };
+    *count = *count + lane.due;
+    if lane.lane.state == State::CallbackGivenUp {
+        stats.callbacks_given_up = lane.due;
     }
 }

@@ -1,232 +1,242 @@
-//! A subscription's claim loop: whenever there is room and due work, claim one batch.
+//! Step 3 of a message's path: a subscription claims it, with a whole batch, whenever it has room.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, watch};
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::hold::Claim;
-use super::sizer::{BATCH_BYTES, BATCH_ROWS, Sizer};
+use super::claimed::Batch;
+use super::consumer::Consumer;
+use super::plan::Plan;
+use super::rules::pick::{Due, Limited, Source, pick};
+use super::run::start_calls;
 use super::subscription::Subscription;
+use super::suspects::Containment;
 use crate::Priority;
 use crate::runner::Task;
-use crate::store::{self, Claimed, GroupId, Kind, Limits};
-use crate::watch::Watch;
+use crate::store::{self, Claimed, State};
+use crate::wake::{BATCH_BYTES, BATCH_ROWS, Sizer, Watch, sleep_until_any};
 
 const PAUSE_POLL: Duration = Duration::from_millis(500);
+/// How soon to look again while another subscription's suspect is in the way.
+const SUSPECT_POLL: Duration = Duration::from_millis(10);
 /// This many sends in one claim show that they come faster than claims can be made.
 const STREAM: usize = 3;
 const LONGEST_BREATHER: Duration = Duration::from_millis(20);
 
-/// A limit allowed nothing, and what that claim had asked with.
-#[derive(Clone, Copy)]
-struct Limited {
-    until: Instant,
-    limits: Limits,
-    idle: usize,
-}
-
-pub(super) async fn claim(subscription: Arc<Subscription>) {
-    let runner = subscription.instance.monitor.runner("claim", subscription.group.to_string());
-    let direct = subscription.feed.direct.subscribe();
-    let mut task =
-        Claims { subscription: &subscription, direct, sizer: Sizer::default(), limited: None };
-    task.wait().await;
-    while !subscription.stopped.is_cancelled() {
-        runner.round(&mut task).await;
+pub(super) async fn run(consumer: Arc<Consumer>) {
+    let Subscription { instance, group, stopped, .. } = &*consumer.subscription;
+    let runner = instance.monitor.runner("claim", group.to_string());
+    let mut claimer = Claimer { consumer: &consumer, sizer: Sizer::default(), limited: None };
+    while !stopped.is_cancelled() {
+        runner.round(&mut claimer).await;
     }
-    subscription.release_waiting(true);
+    consumer.release_buffer(true);
 }
 
-struct Claims<'a> {
-    subscription: &'a Arc<Subscription>,
-    direct: watch::Receiver<Option<GroupId>>,
+struct Claimer<'a> {
+    consumer: &'a Arc<Consumer>,
     sizer: Sizer,
     limited: Option<Limited>,
 }
 
-impl Task for Claims<'_> {
+impl Task for Claimer<'_> {
     type Error = store::Error;
 
-    /// Claims from the source with the most urgent work.
     async fn run_once(&mut self) -> store::Result<()> {
-        let subscription = self.subscription;
-        let Subscription { feed, instance, ready, suspects, .. } = &**subscription;
-        self.limited = None;
-        subscription.release_waiting(false);
+        let Consumer { subscription, shared, .. } = &**self.consumer;
         if !subscription.wait_until_alive().await {
             return Ok(());
         }
-        let room = subscription.room_for_claim().min(BATCH_ROWS);
-        if room == 0 {
-            return Ok(());
-        }
-        if suspects.due_from().is_some() {
-            match instance.suspect.clone().try_acquire_owned() {
-                Ok(permit) => return self.claim_lane(suspects, 1, Some(permit)).await,
-                Err(_) => suspects.take().into_iter().for_each(|pass| pass.put_off()),
+        let (plan, Subscription { topic, lanes, .. }) = (subscription.plan(), &**subscription);
+        let Ok((source, room)) = self.next(&plan) else { return Ok(()) };
+        let (watch, containment) = match source {
+            Source::Handoff => return self.claim_offers(&plan, room).await,
+            Source::Ready(priority) => {
+                return self.claim(&plan, &lanes.ready[priority], room, None).await;
             }
-        }
-        let is_direct = *self.direct.borrow() == Some(subscription.group.id);
-        for priority in Priority::HIGHEST_FIRST {
-            let lanes = [Some(&ready[priority]), is_direct.then_some(&feed.channel.new[priority])];
-            let due = lanes.into_iter().flatten().filter_map(|it| Some((it.due_from()?, it)));
-            if let Some((_, oldest)) = due.min_by_key(|(from, _)| *from) {
-                return self.claim_lane(oldest, room, None).await;
+            Source::New(priority) => {
+                return self.claim(&plan, &topic.new[priority], room, None).await;
             }
-            // After the lanes of its priority, so that it overtakes no backlog.
-            if is_direct && priority == Priority::Normal && !feed.channel.is_empty() {
-                return claim_channel(subscription, room).await;
+            Source::Suspect => (&lanes.suspect, shared.suspects.contain()),
+            Source::Isolated => {
+                self.consumer.release_buffer(true);
+                let isolation = subscription.stopped.run_until_cancelled(shared.suspects.isolate());
+                (&lanes.isolated, isolation.await.flatten())
             }
-        }
-        Ok(())
+        };
+        if containment.is_some() { self.claim(&plan, watch, 1, containment).await } else { Ok(()) }
     }
 
-    /// Starts and returns claimed messages until there is room and due work.
     async fn wait(&mut self) {
-        let subscription = self.subscription;
-        let feed = &subscription.feed;
+        let Subscription { topic, lanes, stopped, .. } = &*self.consumer.subscription;
         loop {
-            let plan = subscription.plan();
-            subscription.release_waiting(false);
-            let room = subscription.room_for_claim();
-            subscription.start_calls();
-            let alarm = subscription.waiting.lock().alarm(&plan);
-            let is_direct = *self.direct.borrow_and_update() == Some(subscription.group.id);
-            let (limits, idle) = (plan.limits, subscription.waiting.lock().room(&plan).0);
-            // A limit keeps a reserve from claims ahead, which an idle handler may have.
-            let limited =
-                self.limited.filter(|it| it.limits == limits && (it.idle > 0 || idle == 0));
-            let work = async {
-                // First, so that a hand-off cannot overtake a backlog that no scan has seen yet.
-                subscription.ready.known().await;
-                feed.channel.new.known().await;
-                match limited.map(|limited| limited.until) {
-                    Some(until) if limits.concurrency.is_some() => {
-                        drop(timeout_at(until, subscription.freed.notified()).await)
-                    }
-                    Some(until) => sleep_until(until).await,
-                    None => {}
-                }
-                tokio::select! {
-                    () = subscription.ready.due() => {}
-                    () = subscription.suspects.due() => {}
-                    () = feed.channel.new.due(), if is_direct => {}
-                    () = feed.channel.filled(), if is_direct => {}
-                }
-            };
-            drop(plan);
+            let (woken, arrived) = (lanes.claimer.notified(), topic.arrivals.notified());
+            let Err(alarm) = self.next(&self.consumer.subscription.plan()) else { return };
             tokio::select! {
-                biased;
-                () = subscription.stopped.cancelled() => return,
-                () = work, if room > 0 => return,
-                () = subscription.room.notified() => {}
-                _ = self.direct.changed() => {}
-                () = sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
+                () = stopped.cancelled() => return,
+                () = woken => {}
+                () = arrived, if topic.direct() == Some(lanes.id) => {}
+                () = sleep_until_any([alarm]) => {}
             }
         }
     }
 }
 
-impl Claims<'_> {
-    async fn claim_lane(
+impl Claimer<'_> {
+    /// Starts or returns buffered messages. Then says what to claim and how much, or when to look again.
+    fn next(&mut self, plan: &Plan) -> Result<(Source, usize), Option<Instant>> {
+        let Consumer { subscription, shared, buffer, .. } = &**self.consumer;
+        let (Subscription { topic, lanes, freed, .. }, now) = (&**subscription, Instant::now());
+        self.consumer.release_buffer(false);
+        start_calls(self.consumer);
+        let (room, alarm) = (self.consumer.room(plan), buffer.lock().alarm(plan, now));
+        let earliest =
+            |times: &[Option<Instant>]| Err(times.iter().chain([&alarm]).flatten().min().copied());
+        self.limited
+            .take_if(|limited| !limited.holds(plan.limits, room.idle, freed.load(Relaxed), now));
+        if shared.suspects.try_admit().is_none() {
+            return earliest(&[Some(now + SUSPECT_POLL)]);
+        }
+        // Until the first scan, a hand-off could overtake a backlog.
+        let in_lanes = || lanes.ready.0.iter().chain(&topic.new.0);
+        if room.total == 0 || self.limited.is_some() || !in_lanes().all(|watch| watch.is_known()) {
+            return earliest(&[self.limited.map(|limited| limited.until)]);
+        }
+
+        let direct = topic.direct() == Some(lanes.id);
+        let ours =
+            in_lanes().take(if direct { 6 } else { 3 }).chain([&lanes.suspect, &lanes.isolated]);
+        let timer = ours.filter_map(|watch| watch.timer()).min();
+        let (suspect, isolated) =
+            (lanes.suspect.due_from().is_some(), lanes.isolated.due_from().is_some());
+        let due = Due {
+            isolated: isolated && room.idle > 0 && shared.suspects.may_isolate(),
+            suspect: suspect && shared.suspects.may_contain(),
+            ready: lanes.ready.0.each_ref().map(|watch| watch.due_from()),
+            new: topic.new.0.each_ref().map(|watch| watch.due_from().filter(|_| direct)),
+            handoff: direct && !topic.channel.is_empty(),
+        };
+        match pick(&due) {
+            Some(source) => Ok((source, room.total.min(BATCH_ROWS))),
+            None => earliest(&[timer, (suspect || isolated).then(|| now + SUSPECT_POLL)]),
+        }
+    }
+
+    async fn claim(
         &mut self,
+        plan: &Plan,
         watch: &Watch,
         room: usize,
-        suspect: Option<OwnedSemaphorePermit>,
+        containment: Option<Containment>,
     ) -> store::Result<()> {
-        let subscription = self.subscription;
-        let Subscription { feed, instance, pacing, .. } = &**subscription;
-        let Some(pass) = watch.take() else { return Ok(()) };
-        let (ticket, asked) = (instance.ticket(), Instant::now());
-        let (window, by) = (self.sizer.window(pass.from, room), subscription.claimant(&ticket));
+        let Consumer { subscription, pacing, .. } = &**self.consumer;
+        let Subscription { topic, instance, freed, .. } = &**subscription;
+        let turn = topic.claims.acquire().await;
+        let Some(pass) = watch.pass() else { return Ok(()) };
+        let (token, asked) = (instance.token(), Instant::now());
+        let (window, by) =
+            (self.sizer.window(pass.from, room), self.consumer.claimant(plan, &token));
+        freed.store(false, Relaxed);
         let claimed = instance.store.claim(&watch.lane, window, &by).await;
-        match claimed.inspect_err(|_| self.sizer.learn(None))? {
+        drop(turn);
+        let (rows, progress) = match claimed.inspect_err(|_| self.sizer.learn(None))? {
+            Claimed::Won(rows, progress) => (rows, progress),
             Claimed::Limited { wait, reported } => {
-                pacing.delivered(if reported { &by.started } else { &[] });
-                let until = Instant::now() + wait;
-                self.limited = Some(Limited { until, limits: by.limits, idle: by.idle });
+                pacing.delivered(if reported { &by.limits.started } else { &[] });
+                self.limited = Some(Limited {
+                    until: Instant::now() + wait,
+                    limits: plan.limits,
+                    idle: by.limits.idle,
+                });
+                return Ok(());
             }
             Claimed::Refused => {
-                drop((pass, suspect, ticket));
-                wait_while_paused(subscription).await?;
+                drop((pass, containment, token));
+                return wait_while_paused(self.consumer).await;
             }
-            Claimed::Won(rows, progress) => {
-                self.sizer.learn(Some(&progress));
-                pass.finish(&progress);
-                pacing.delivered(&by.started);
-                *pacing.latency.lock() = asked.elapsed();
-                match (watch.lane.kind, watch.lane.priority, progress.more) {
-                    (Kind::New, Priority::Normal, Some(_)) => feed.channel.clear(),
-                    (Kind::New, Priority::Normal, None) => {
-                        feed.channel.forget(rows.iter().map(|row| row.id.id))
-                    }
-                    _ => {}
-                }
-                let rate = by.limits.rate.filter(|_| !rows.is_empty());
-                let permit = rate.map(|_| pacing.permit(by.token, asked + by.starts_within));
-                let claim = Claim::new(subscription, Some(ticket), false, suspect);
-                let streams =
-                    watch.lane.kind == Kind::New && progress.more.is_none() && rows.len() >= STREAM;
-                subscription.accept(rows, (asked, progress.now), claim, permit);
-                if streams {
-                    breathe(subscription, asked).await;
-                }
+        };
+        self.sizer.learn(Some(&progress));
+        pass.finish(&progress);
+        pacing.delivered(&by.limits.started);
+        *pacing.latency.lock() = asked.elapsed();
+        match (watch.lane.state, progress.more) {
+            (State::New(Priority::Normal), Some(_)) => topic.channel.clear(),
+            (State::New(Priority::Normal), None) => {
+                topic.channel.forget(rows.iter().map(|row| row.id.id))
             }
+            _ => {}
+        }
+        let rate = plan.limits.rate.filter(|_| !rows.is_empty());
+        let permit = rate.map(|_| pacing.permit(by.token, asked + by.limits.starts_within));
+        let streams = watch.lane.state.is_new() && progress.more.is_none() && rows.len() >= STREAM;
+        self.consumer.accept(
+            rows,
+            (asked, progress.now),
+            &Batch::new(subscription, Some(token), false, containment),
+            permit,
+        );
+        if streams {
+            self.breathe(asked).await;
         }
         Ok(())
     }
-}
 
-async fn claim_channel(subscription: &Arc<Subscription>, room: usize) -> store::Result<()> {
-    let Subscription { feed, instance, .. } = &**subscription;
-    let (offers, new) = (feed.channel.take(room, BATCH_BYTES), &feed.channel.new[Priority::Normal]);
-    let (offered, emptied, mut won) = (offers.len(), feed.channel.is_empty(), 0);
-    let sends = offers.chunk_by(|a, b| a.nonce == b.nonce).count();
-    let (ticket, asked) = (instance.ticket(), Instant::now());
-    let by = subscription.claimant(&ticket);
-    // A limit is checked only by a pass.
-    if !by.limits.any() {
-        let (rows, now) =
-            instance.store.claim_offers(offers, &by).await.inspect_err(|_| new.nudge())?;
-        won = rows.len();
-        let claim = Claim::new(subscription, Some(ticket), false, None);
-        subscription.accept(rows, (asked, now), claim, None);
+    async fn claim_offers(&self, plan: &Plan, room: usize) -> store::Result<()> {
+        let subscription = &self.consumer.subscription;
+        let Subscription { topic, instance, .. } = &**subscription;
+        let (offers, new) = (topic.channel.take(room, BATCH_BYTES), &topic.new[Priority::Normal]);
+        let (offered, emptied, mut won) = (offers.len(), topic.channel.is_empty(), 0);
+        let sends = offers.chunk_by(|a, b| a.nonce == b.nonce).count();
+        let (token, asked) = (instance.token(), Instant::now());
+        // Only a claim from the lane checks a limit.
+        if !plan.limits.any() {
+            let claimed =
+                instance.store.claim_offers(offers, &self.consumer.claimant(plan, &token)).await;
+            let (rows, now) = claimed.inspect_err(|_| new.nudge(Duration::ZERO))?;
+            won = rows.len();
+            self.consumer.accept(
+                rows,
+                (asked, now),
+                &Batch::new(subscription, Some(token), false, None),
+                None,
+            );
+        }
+        // Another instance may have been quicker, or the topic may have a new group. The lane will tell.
+        if won < offered {
+            new.nudge(Duration::ZERO)
+        } else {
+            new.hurry()
+        }
+        if sends >= STREAM && emptied && offered < room {
+            self.breathe(asked).await;
+        }
+        Ok(())
     }
-    // Another instance may have been quicker, or the topic may have a new group. A pass finds out.
-    if won < offered {
-        new.nudge()
-    } else {
-        new.hurry()
-    }
-    if sends >= STREAM && emptied && offered < room {
-        breathe(subscription, asked).await;
-    }
-    Ok(())
-}
 
-/// Lets a stream of new messages gather, so that claims take no more than a third of the time.
-/// Each is a commit, and back to back they would slow the senders.
-async fn breathe(subscription: &Arc<Subscription>, asked: Instant) {
-    subscription.start_calls();
-    let pause = (asked.elapsed() * 2).min(LONGEST_BREATHER);
-    subscription.feed.channel.expect_stream(pause * 3);
-    sleep(pause).await;
+    /// Lets a stream of new messages gather, so that claims take no more than a third of the time.
+    /// Each is a commit, and back to back they would slow the senders.
+    async fn breathe(&self, asked: Instant) {
+        start_calls(self.consumer);
+        let pause = (asked.elapsed() * 2).min(LONGEST_BREATHER);
+        self.consumer.subscription.topic.channel.expect_stream(pause * 3);
+        sleep(pause).await;
+    }
 }
 
 /// Finds out why a claim was refused, and stays here for as long as the group may not claim.
-pub(super) async fn wait_while_paused(subscription: &Subscription) -> store::Result<()> {
-    let Subscription { feed, instance, group: ours, .. } = subscription;
+pub(super) async fn wait_while_paused(consumer: &Consumer) -> store::Result<()> {
+    let Subscription { topic, instance, group: ours, stopped, .. } = &*consumer.subscription;
     loop {
-        let groups = instance.store.groups(&feed.topic).await?;
-        feed.set_groups(&groups.iter().map(|group| group.id).collect::<Vec<_>>());
+        let groups = instance.store.groups(&ours.topic).await?;
+        topic.set_groups(&groups.iter().map(|group| group.id).collect::<Vec<_>>());
         if groups.iter().any(|it| it.id == ours.id && it.name == *ours.name && !it.paused) {
             return Ok(());
         }
-        subscription.release_waiting(true);
-        feed.channel.clear();
-        if timeout(PAUSE_POLL, subscription.stopped.cancelled()).await.is_ok() {
+        consumer.release_buffer(true);
+        topic.channel.clear();
+        if timeout(PAUSE_POLL, stopped.cancelled()).await.is_ok() {
             return Ok(());
         }
     }

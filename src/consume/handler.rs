@@ -62,7 +62,7 @@ macro_rules! forward_through {
 }
 forward_through!(Arc, Box);
 
-pub(super) type Outcome = Result<(), Failure>;
+pub(super) type Handled = Result<(), Failure>;
 
 /// A message whose payload is not decoded yet, or why it could not be read.
 pub(super) type Undecoded = Result<Message<Vec<u8>>, Failure>;
@@ -70,9 +70,9 @@ pub(super) type Undecoded = Result<Message<Vec<u8>>, Failure>;
 /// Every handler is called with a batch, which for most has one message. It returns one outcome for
 /// each, or one failure for all.
 pub(super) type Call =
-    Box<dyn Fn(Vec<Undecoded>) -> BoxFuture<'static, Result<Vec<Outcome>, Failure>> + Send + Sync>;
+    Box<dyn Fn(Vec<Undecoded>) -> BoxFuture<'static, Result<Vec<Handled>, Failure>> + Send + Sync>;
 
-pub(super) type Callback = Box<dyn Fn(DeadLetter) -> BoxFuture<'static, Outcome> + Send + Sync>;
+pub(super) type Callback = Box<dyn Fn(DeadLetter) -> BoxFuture<'static, Handled> + Send + Sync>;
 
 /// Shares a closure that need not be `Sync`, by giving each call a clone.
 fn cloning<F: Clone + Send>(closure: F) -> impl Fn() -> F + Send + Sync {
@@ -83,7 +83,7 @@ fn cloning<F: Clone + Send>(closure: F) -> impl Fn() -> F + Send + Sync {
 pub(super) fn callback<F, Fut>(callback: F) -> Callback
 where
     F: FnOnce(DeadLetter) -> Fut + Clone + Send + 'static,
-    Fut: Future<Output = Outcome> + Send + 'static,
+    Fut: Future<Output = Handled> + Send + 'static,
 {
     let callback = cloning(callback);
     Box::new(move |dead| Box::pin(callback()(dead)))
@@ -94,13 +94,13 @@ pub(super) fn call<T, F, Fut>(handler: F) -> Call
 where
     T: Decode,
     F: FnOnce(Vec<Message<T>>) -> Fut + Clone + Send + 'static,
-    Fut: Future<Output = Vec<Outcome>> + Send + 'static,
+    Fut: Future<Output = Vec<Handled>> + Send + 'static,
 {
     let handler = cloning(handler);
     Box::new(move |batch| {
         let handler = handler();
         let mut messages = Vec::with_capacity(batch.len());
-        let mut outcomes: Vec<Outcome> = Vec::with_capacity(batch.len());
+        let mut outcomes: Vec<Handled> = Vec::with_capacity(batch.len());
         for message in batch {
             outcomes.push(message.and_then(decode).map(|message| messages.push(message)));
         }

@@ -1,37 +1,30 @@
 //! Consuming. A message goes through `claim`, `run` and `settle`, in that order.
+//!
+//! `rules` decides what to claim, how much, and what becomes of a message. `subscribe` starts and ends
+//! subscriptions.
 
-mod builder;
+mod buffer;
+mod callback;
 mod calls;
 mod claim;
-mod dead_letter;
-mod death_log;
-mod feed;
+mod claimed;
+mod consumer;
 mod handler;
-mod hold;
-mod instance;
-mod intake;
-mod meter;
 mod pacing;
 mod plan;
-mod rejoin;
-mod route;
+mod rules;
 mod run;
-mod scan;
 mod settle;
-mod sizer;
+mod subscribe;
 mod subscription;
-mod subscriptions;
-#[cfg(feature = "testing")]
-mod testing;
+mod suspects;
 mod unpack;
-mod verdict;
-mod waiting;
+mod unsettled;
 
-pub use builder::SubscribeBuilder;
+pub(crate) use consumer::Consumer;
 pub use handler::{DeadLetterHandler, Handler};
-pub(crate) use hold::Hold;
-pub(crate) use instance::Instance;
+pub(crate) use rules::policy::{CRASHES_TO_ISOLATE, release};
 #[cfg(feature = "testing")]
 pub(crate) use run::UNFINISHED;
-pub(crate) use subscriptions::Subscriptions;
-pub(crate) use verdict::Verdict;
+pub use subscribe::builder::SubscribeBuilder;
+pub(crate) use subscribe::registry::Subscriptions;

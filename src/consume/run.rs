@@ -1,4 +1,4 @@
-//! Running handlers.
+//! Step 4 of a message's path: its handler is called.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -6,89 +6,75 @@ use std::sync::Arc;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::calls::{Interruption, supervise};
+use super::buffer::Delivery;
+use super::consumer::{Call, Consumer};
 use super::handler::guarded;
 use super::pacing::Permit;
-use super::plan::{self, Plan};
+use super::plan::Plan;
+use super::rules::policy::Ending;
 use super::subscription::Subscription;
-use super::waiting::Delivery;
-use super::{Verdict, unpack};
-use crate::send::{Ending, Settlement};
-use crate::store::{Change, Settles};
+use super::unpack;
+use super::unsettled::{self, Unsettled};
+use crate::send::{HandlerTx, TxOutcome};
+use crate::store::TxClaim;
 use crate::telemetry;
 
 pub(crate) const UNFINISHED: &str = "the handler returned Ok, but the transaction from `message.begin()` \
     was neither committed nor rolled back, so its writes were lost";
 
-impl Subscription {
-    /// Starts a worker for each call that can begin now.
-    pub(super) fn start_calls(self: &Arc<Self>) {
-        while let Some((plan, batch)) = self.next_call() {
-            self.tasks.spawn(work(self.clone(), plan, batch));
-        }
-    }
-
-    fn next_call(&self) -> Option<(Arc<Plan>, Vec<Delivery>)> {
-        if self.stopped.is_cancelled() {
-            return None;
-        }
-        let plan = self.plan();
-        let batch = self.waiting.lock().start(&plan, Instant::now())?;
-        Some((plan, batch))
+/// Starts a worker for each call that can begin now.
+pub(super) fn start_calls(consumer: &Arc<Consumer>) {
+    while let Some(call) = consumer.next_call() {
+        consumer.subscription.tasks.spawn(work(consumer.clone(), call));
     }
 }
 
 /// One task makes call after call, which costs far less than a task for each.
-async fn work(subscription: Arc<Subscription>, mut plan: Arc<Plan>, mut batch: Vec<Delivery>) {
-    loop {
+async fn work(consumer: Arc<Consumer>, first: Call) {
+    let mut next = Some(first);
+    while let Some((plan, batch, admission)) = next {
         let (began, count) = (Instant::now(), batch.len());
-        call(&subscription, &plan, batch, began).await;
+        call(&consumer, &plan, batch, began).await;
         let took = began.elapsed();
-        subscription.meter.handled(took);
-        subscription.waiting.lock().finish(took, count);
-        let next = subscription.next_call();
-        if next.is_none() || subscription.waiting.lock().room(&plan) != (0, 0) {
-            subscription.room.notify_one();
+        drop(admission);
+        consumer.subscription.meter.handled(took);
+        {
+            let mut buffer = consumer.buffer.lock();
+            buffer.running -= 1;
+            buffer.pace.record(took, count);
         }
-        let Some(next) = next else { return };
-        (plan, batch) = next;
+        next = consumer.next_call();
+        if next.is_none() || consumer.room(&plan).total > 0 {
+            consumer.subscription.wake();
+        }
         // A handler that never waits must not keep the claim loop from running.
         tokio::task::consume_budget().await;
     }
 }
 
-async fn call(subscription: &Subscription, plan: &Plan, mut batch: Vec<Delivery>, began: Instant) {
-    let instance = &subscription.instance;
-    for Delivery { hold, .. } in
-        batch.extract_if(.., |delivery| delivery.deadline.is_some_and(|at| at <= began))
-    {
-        let change = plan::expired(hold.counts);
-        instance.settler.submit(Verdict::new(hold, change));
+async fn call(consumer: &Consumer, plan: &Plan, mut batch: Vec<Delivery>, began: Instant) {
+    let Consumer { subscription, shared, spares, .. } = consumer;
+    for expired in batch.extract_if(.., |it| it.deadline.is_some_and(|at| at <= began)) {
+        consumer.settle(Unsettled::new(expired.claim, Ending::Expired));
     }
-    let span = span(subscription, &batch);
-    let mut holds = Vec::with_capacity(batch.len());
-    let mut messages = Vec::with_capacity(batch.len());
-    let mut settlements = Vec::with_capacity(batch.len());
-    let (alone, mut permits) = (batch.len() == 1, Vec::new());
-    for Delivery { hold, row, since, lag, permit, .. } in batch {
-        permits.extend(permit);
-        subscription.meter.started(lag + began.saturating_duration_since(since));
-        let settles = Settles {
-            fence: hold.fence,
-            brief: row.untouched,
-            spares: subscription.spares.clone(),
-        };
-        let settlement = Settlement::new(Some(settles), instance.outbox.clone());
-        let message = unpack::message(subscription, row, settlement.clone());
+    let (span, alone) = (span(subscription, &batch), batch.len() == 1);
+    let (mut claims, mut messages, mut txs, mut permits) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for Delivery { claim, row, claimed_at, lag, permit, .. } in batch {
+        subscription.meter.started(lag + began.saturating_duration_since(claimed_at));
+        let tx_claim = TxClaim { fence: claim.fence, brief: row.brief, spares: spares.clone() };
+        let tx = HandlerTx::new(Some(tx_claim), subscription.instance.outbox.clone());
+        let message = unpack::message(subscription, row, tx.clone());
         if let Ok(message) = &message {
             telemetry::link(&span, &message.headers, alone);
         }
+        claims.push(claim);
         messages.push(message);
-        holds.push(hold);
-        settlements.push(settlement);
+        txs.push(tx);
+        permits.extend(permit);
     }
 
-    let outages = instance.store.outages();
+    let outages = subscription.instance.store.outages();
     let handler = guarded(plan.timeout, || {
         let mut call = (plan.call)(messages);
         // For a rate limit, a message has started once its handler has been polled.
@@ -98,35 +84,36 @@ async fn call(subscription: &Subscription, plan: &Plan, mut batch: Vec<Delivery>
             poll
         })
     });
-    let handler = handler.instrument(span.clone());
-    let (holds, result) = supervise(subscription, holds, plan.timeout, handler).await;
+    let (claims, result) = shared
+        .calls
+        .supervise(subscription, claims, plan.timeout, handler.instrument(span.clone()))
+        .await;
 
     let _entered = span.enter();
-    let mut outcomes = result.map(|result| result.map(Vec::into_iter));
-    for (hold, settlement) in holds.into_iter().zip(settlements) {
-        let outcome = match &mut outcomes {
-            Ok(Ok(each)) => each.next().ok_or(Interruption::ClaimUnsafe),
-            Ok(Err(failure)) => Ok(Err(failure.clone())),
-            Err(interruption) => Err(*interruption),
-        };
-        let verdict = match (settlement.ending(), outcome) {
-            (Ending::Committed, outcome) => {
-                if let Ok(Err(failure)) = outcome {
-                    let what = "the handler failed after its commit, so the message stays done";
-                    hold.log(&failure, what);
+    let results = match result {
+        Ok(Ok(each)) => each.into_iter().map(Ok).collect(),
+        Ok(Err(failure)) => vec![Ok(Err(failure)); claims.len()],
+        Err(interruption) => vec![Err(interruption); claims.len()],
+    };
+    for ((claim, tx), result) in claims.into_iter().zip(txs).zip(results) {
+        consumer.settle(match (tx.outcome(), result) {
+            // The handler's own transaction has settled it.
+            (TxOutcome::Committed, result) => {
+                if let Ok(Err(failure)) = result {
+                    unsettled::log(
+                        &claim,
+                        &failure,
+                        "the handler failed after its commit, so the message stays done",
+                    );
                 }
-                subscription.meter.done();
-                subscription.freed.notify_one();
-                hold.pass_key();
+                unsettled::done(&claim, None);
                 continue;
             }
-            (_, Err(interruption)) => hold.interrupt(interruption),
-            (_, Ok(Err(failure))) => hold.judge(plan, failure, outages),
-            (Ending::Unfinished, _) => hold.judge(plan, UNFINISHED.into(), outages),
-            _ if hold.ordered => Verdict::new(hold, Change::DoneInOrder),
-            _ => Verdict::new(hold, Change::Done),
-        };
-        instance.settler.submit(verdict);
+            (_, Err(interruption)) => Unsettled::new(claim, Ending::Interrupted(interruption)),
+            (_, Ok(Err(failure))) => Unsettled::failed(claim, failure, outages),
+            (TxOutcome::Unfinished, _) => Unsettled::failed(claim, UNFINISHED.into(), outages),
+            _ => Unsettled::new(claim, Ending::Succeeded),
+        });
     }
 }
 

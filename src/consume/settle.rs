@@ -1,4 +1,6 @@
-//! Writing outcomes, many in one transaction. A write that fails is repeated; a handler never is.
+//! Step 5 of a message's path: its outcome is written, with many others in one transaction.
+//!
+//! A write that fails is repeated. A handler never is.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,99 +10,97 @@ use std::time::Duration;
 use futures_util::TryFutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{Instance, Verdict};
+use super::unsettled::Unsettled;
 use crate::history::History;
+use crate::instance::Instance;
 use crate::limits::fitting;
 use crate::runner::Runner;
-use crate::store::{self, Change, Fence, Settled, Store};
+use crate::store::{self, Outcome};
 use crate::throttle::Throttle;
+use crate::wake::sleep_until_any;
 
+/// How long an outcome waits for others to join it.
 const LINGER: Duration = Duration::from_millis(10);
 const FULL_BATCH: usize = 1000;
-const LARGEST_BATCH: usize = 2000;
 /// While one write runs, a second begins only for a full batch, or if the first takes this long.
 /// Small batches would otherwise never grow together.
 const SECOND_WRITER_AFTER: Duration = Duration::from_millis(100);
-/// What someone else's lock held up is tried again after this, and then ever more slowly.
-const FIRST_RETURN: Duration = Duration::from_millis(5);
-const LAST_RETURN: Duration = Duration::from_millis(500);
+/// What could not be written is tried again after this, and then ever more slowly.
+const FIRST_RETRY: Duration = Duration::from_millis(5);
+const LAST_RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
-pub(super) struct Settler {
+pub(crate) struct Settler {
+    instance: Arc<Instance>,
     backlog: Mutex<Backlog>,
     submitted: Notify,
-    skipped: Notify,
+    set_aside: Notify,
     lost_log: Throttle,
 }
 
 #[derive(Debug, Default)]
 struct Backlog {
-    verdicts: VecDeque<Verdict>,
+    waiting: VecDeque<Unsettled>,
     weight: usize,
     /// When to write at the latest.
     due: Option<Instant>,
     writing: usize,
-    skipped: Vec<Verdict>,
-    closed: bool,
+    /// What met a lock or an error. It is written for one subscription at a time.
+    aside: Vec<Unsettled>,
+}
+
+/// What became of one try at a batch.
+enum Tried {
+    /// These were locked by someone else, and the rest are written or lost.
+    Written(Vec<Unsettled>),
+    /// The whole write failed. At a lock on a range of the index, which `SKIP LOCKED` cannot skip, the
+    /// error is a conflict.
+    Failed { batch: Vec<Unsettled>, conflict: bool },
 }
 
 impl Settler {
-    pub(super) fn new() -> Self {
-        let (submitted, skipped) = (Notify::new(), Notify::new());
-        Self { backlog: Mutex::default(), submitted, skipped, lost_log: Throttle::default() }
+    pub(super) fn new(instance: Arc<Instance>) -> Self {
+        let (backlog, submitted, set_aside, lost_log) = Default::default();
+        Self { instance, backlog, submitted, set_aside, lost_log }
     }
 
-    pub(super) fn submit(&self, verdict: Verdict) {
-        let urgent = verdict.is_urgent();
-        let mut backlog = self.backlog.lock();
-        if backlog.closed {
-            return;
+    /// `last` says that its subscription has no other message about to start.
+    pub(super) fn submit(&self, unsettled: Unsettled, last: bool) {
+        if unsettled.subscription().held_up.load(Relaxed) {
+            return self.set_aside(vec![unsettled]);
         }
-        if verdict.hold.claim.subscription.held_up.load(Relaxed) {
-            backlog.skipped.push(verdict);
-            return self.skipped.notify_one();
-        }
+        let (urgent, mut backlog) = (unsettled.is_urgent(last), self.backlog.lock());
         let before = backlog.weight;
-        backlog.weight += verdict.weight();
+        backlog.weight += unsettled.weight();
         let filled = before < FULL_BATCH && FULL_BATCH <= backlog.weight;
-        let due = verdict.reached + if urgent || filled { Duration::ZERO } else { LINGER };
-        backlog.verdicts.push_back(verdict);
+        let due = unsettled.ended + if urgent || filled { Duration::ZERO } else { LINGER };
+        backlog.waiting.push_back(unsettled);
         if filled || backlog.due.is_none_or(|before| due < before) {
             backlog.due = Some(backlog.due.map_or(due, |before| before.min(due)));
             self.submitted.notify_waiters();
         }
     }
 
-    /// Gives up on whatever is unwritten. The stuck-message reset will find those rows.
-    pub(super) fn close(&self) {
-        let closed = Backlog { closed: true, ..Backlog::default() };
-        let unwritten = std::mem::replace(&mut *self.backlog.lock(), closed);
-        drop(unwritten);
-    }
-
     /// Two writers, because a settle costs the server more than the claim that feeds it.
-    pub(super) async fn run(&self, instance: &Instance) {
-        let writer = || self.write_batches(instance);
-        tokio::join!(writer(), writer(), self.come_back(instance));
+    pub(crate) async fn run(&self) {
+        let runner = self.instance.monitor.runner("settle", "");
+        tokio::join!(self.write_batches(&runner), self.write_batches(&runner), self.retry());
     }
 
-    async fn write_batches(&self, instance: &Instance) {
-        let runner = &instance.settles;
+    async fn write_batches(&self, runner: &Runner) {
         loop {
-            let batch = self.next_batch().await;
-            let (unwritten, _) = self.attempt(instance, runner, batch).await;
-            let mut backlog = self.backlog.lock();
-            backlog.writing -= 1;
-            if !unwritten.is_empty() {
-                backlog.skipped.extend(unwritten);
-                self.skipped.notify_one();
-            }
+            let tried = self.try_batch(runner, self.next_batch().await).await;
+            self.backlog.lock().writing -= 1;
+            // What is left goes on with its subscription's own runner, which answers for it from now on.
+            runner.succeeded();
+            let (Tried::Written(left) | Tried::Failed { batch: left, .. }) = tried;
+            self.set_aside(left);
         }
     }
 
-    async fn next_batch(&self) -> Vec<Verdict> {
+    async fn next_batch(&self) -> Vec<Unsettled> {
         loop {
             let submitted = self.submitted.notified();
             let due = {
@@ -110,125 +110,148 @@ impl Settler {
                     .due
                     .map(|due| due + if second { SECOND_WRITER_AFTER } else { Duration::ZERO });
                 if due.is_some_and(|due| due <= now) {
-                    let batch = take_batch(&mut backlog.verdicts);
-                    backlog.weight -= batch.iter().map(Verdict::weight).sum::<usize>();
-                    backlog.due = (!backlog.verdicts.is_empty()).then_some(now);
+                    let batch = take_batch(&mut backlog.waiting);
+                    backlog.weight -= batch.iter().map(Unsettled::weight).sum::<usize>();
+                    backlog.due = (!backlog.waiting.is_empty()).then_some(now);
                     backlog.writing += 1;
                     return batch;
                 }
                 due
             };
-            tokio::select! {
-                () = submitted => {}
-                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
-            }
+            tokio::select! { () = submitted => {}, () = sleep_until_any([due]) => {} }
         }
     }
 
-    /// Writes what was held up, for one subscription at a time, so that it holds up no other.
-    async fn come_back(&self, instance: &Instance) {
-        let mut pause = LAST_RETURN;
+    fn set_aside(&self, left: Vec<Unsettled>) {
+        if !left.is_empty() {
+            self.backlog.lock().aside.extend(left);
+            self.set_aside.notify_one();
+        }
+    }
+
+    /// Writes what was set aside, for one subscription at a time, so that it holds up no other.
+    async fn retry(&self) {
+        let mut pause = LAST_RETRY;
         loop {
-            if timeout(pause, self.skipped.notified()).await.is_ok() {
-                pause = FIRST_RETURN;
+            if timeout(pause, self.set_aside.notified()).await.is_ok() {
+                pause = FIRST_RETRY;
                 sleep(pause).await;
             }
-            pause = (pause * 2).min(LAST_RETURN);
-            let mut skipped = std::mem::take(&mut self.backlog.lock().skipped);
-            while let Some(first) = skipped.first() {
-                let subscription = first.hold.claim.subscription.clone();
-                let is_its = |verdict: &mut Verdict| {
-                    Arc::ptr_eq(&verdict.hold.claim.subscription, &subscription)
-                };
-                let mut own: VecDeque<Verdict> = skipped.extract_if(.., is_its).collect();
-                while !own.is_empty() {
-                    let (mut unwritten, failed) = self
-                        .attempt(instance, &subscription.held_up_settles, take_batch(&mut own))
-                        .await;
-                    subscription.held_up.store(failed, Relaxed);
-                    if failed {
-                        unwritten.extend(own.drain(..));
-                    }
-                    self.backlog.lock().skipped.extend(unwritten);
+            pause = (pause * 2).min(LAST_RETRY);
+            let mut aside = std::mem::take(&mut self.backlog.lock().aside);
+            while let Some(first) = aside.first() {
+                let subscription = first.claim.batch.subscription.clone();
+                let own = aside
+                    .extract_if(.., |it| Arc::ptr_eq(&it.claim.batch.subscription, &subscription));
+                let (faulty, mut sound): (VecDeque<_>, VecDeque<_>) = own.partition(|it| it.faulty);
+                let mut parts: Vec<Vec<Unsettled>> =
+                    faulty.into_iter().map(|it| vec![it]).collect();
+                while !sound.is_empty() {
+                    parts.push(take_batch(&mut sound));
                 }
+                let (left, conflict) = self.write_parts(&subscription.own_settles, parts).await;
+                subscription.held_up.store(conflict, Relaxed);
+                self.backlog.lock().aside.extend(left);
             }
         }
     }
 
-    /// Waits out any outage. Returns what is still to be written, and whether the whole write failed,
-    /// as it does at a gap lock, which `SKIP LOCKED` cannot skip.
-    async fn attempt(
+    /// A part that fails is halved until the row at fault is found. Returns what is left, and whether
+    /// a conflict stopped the work.
+    async fn write_parts(
         &self,
-        instance: &Instance,
         runner: &Runner,
-        mut batch: Vec<Verdict>,
-    ) -> (Vec<Verdict>, bool) {
-        let settled = loop {
-            let mut outage = false;
-            let write = async {
-                weigh_declines(instance, &mut batch).await?;
-                write(&instance.store, &batch).await
-            };
-            match runner.attempt(write.inspect_err(|error| outage = error.is_outage())).await {
-                Some(settled) => break settled,
-                None if outage => {}
-                None => {
-                    // The batch goes on with its subscriptions' own runners, which now answer for it.
-                    instance.settles.succeeded();
-                    return (batch, true);
+        mut parts: Vec<Vec<Unsettled>>,
+    ) -> (Vec<Unsettled>, bool) {
+        let mut left = Vec::new();
+        while let Some(part) = parts.pop() {
+            match self.try_batch(runner, part).await {
+                Tried::Written(locked) => left.extend(locked),
+                Tried::Failed { batch, conflict: true } => {
+                    left.extend(parts.into_iter().flatten().chain(batch));
+                    return (left, true);
+                }
+                Tried::Failed { mut batch, .. } if batch.len() > 1 => {
+                    parts.extend([batch.split_off(batch.len() / 2), batch]);
+                }
+                Tried::Failed { mut batch, .. } => {
+                    batch.iter_mut().for_each(|unsettled| unsettled.faulty = true);
+                    left.extend(batch);
                 }
             }
-        };
-        let mut locked = Vec::new();
-        for (verdict, _) in
-            batch.into_iter().zip(&settled.written).filter(|(_, change)| change.is_none())
-        {
-            if settled.locked.contains(&verdict.hold.fence) {
-                locked.push(verdict);
-            } else if !matches!(verdict.change, Change::Rewrite(_))
-                && let Some(repeats) = self.lost_log.admit()
-            {
-                let id = verdict.hold.fence.row.id;
-                tracing::warn!(id, repeats, "a claim ended before its settle: it may run twice");
+        }
+        (left, false)
+    }
+
+    /// Waits out any outage.
+    async fn try_batch(&self, runner: &Runner, mut batch: Vec<Unsettled>) -> Tried {
+        loop {
+            let (mut outage, mut conflict) = (false, false);
+            let note = |error: &store::Error| {
+                (outage, conflict) = (error.is_outage(), error.is_conflict())
+            };
+            match runner.attempt(self.write(&mut batch).inspect_err(note)).await {
+                Some(_) => return Tried::Written(batch),
+                None if outage => {}
+                None => return Tried::Failed { batch, conflict },
             }
         }
-        (locked, false)
     }
-}
 
-fn take_batch(verdicts: &mut VecDeque<Verdict>) -> Vec<Verdict> {
-    let count = fitting(verdicts.iter().map(Verdict::weight), LARGEST_BATCH);
-    verdicts.drain(..count).collect()
-}
-
-/// A payload that cannot be decoded uses a retry only once every live instance of its group has tried.
-async fn weigh_declines(instance: &Instance, batch: &mut [Verdict]) -> store::Result<()> {
-    let mut declines: Vec<&mut Verdict> =
-        batch.iter_mut().filter(|verdict| verdict.declined.is_some()).collect();
-    if declines.is_empty() {
-        return Ok(());
-    }
-    let rows = declines.iter().map(|verdict| verdict.hold.fence.row).collect();
-    let (histories, mut peers) =
-        (instance.store.histories(rows).await?, instance.store.peers().await?);
-    peers.retain(|(peer, _)| !instance.silent.lock().contains(peer));
-    for verdict in &mut declines {
-        let group = verdict.hold.claim.subscription.group.id;
-        let peers = peers.iter().filter(|(_, groups)| groups.contains(&group));
-        let peers: Vec<u64> = peers.map(|(peer, _)| *peer).collect();
-        let history = histories.get(&verdict.hold.fence.row);
-        verdict.weigh_decline(&peers, history.map_or(&[], History::declined_by));
-    }
-    Ok(())
-}
-
-pub(super) async fn write(store: &Store, batch: &[Verdict]) -> store::Result<Settled> {
-    let fences: Vec<Fence> = batch.iter().map(|verdict| verdict.hold.fence).collect();
-    let settled = store.settle(&fences, |index| batch[index].current(store.outages())).await?;
-    for (verdict, change) in batch.iter().zip(&settled.written) {
-        if let Some(change) = change {
-            verdict.hold.settled(change, &settled);
+    /// Writes the outcomes now, and leaves in `batch` those whose rows are locked. Returns how many it wrote.
+    pub(crate) async fn write(&self, batch: &mut Vec<Unsettled>) -> store::Result<usize> {
+        if batch.is_empty() {
+            return Ok(0);
         }
+        self.weigh_declines(batch).await?;
+        let store = &self.instance.store;
+        let settles: Vec<_> = batch.iter_mut().map(|it| it.to_settle(store.outages())).collect();
+        let settled = store.settle(&settles).await?;
+        for (unsettled, settle) in std::mem::take(batch).into_iter().zip(&settles) {
+            match settled.skipped.get(&settle.fence) {
+                None => unsettled.written(&settle.outcome, &settled),
+                Some(true) => batch.push(unsettled),
+                Some(false) => {
+                    if let Some(repeats) =
+                        (settle.outcome == Outcome::Done).then(|| self.lost_log.admit()).flatten()
+                    {
+                        let id = settle.fence.row.id;
+                        tracing::warn!(
+                            id,
+                            repeats,
+                            "a claim ended before its settle: it may run twice"
+                        );
+                    }
+                }
+            }
+        }
+        Ok(settles.len() - settled.skipped.len())
     }
-    Ok(settled)
+
+    async fn weigh_declines(&self, batch: &mut [Unsettled]) -> store::Result<()> {
+        let mut declines: Vec<&mut Unsettled> =
+            batch.iter_mut().filter(|it| it.is_undecodable()).collect();
+        if declines.is_empty() {
+            return Ok(());
+        }
+        let Instance { store, silent, .. } = &*self.instance;
+        let histories =
+            store.histories(declines.iter().map(|it| it.claim.fence.row).collect()).await?;
+        let mut peers = store.peers().await?;
+        peers.retain(|(peer, _)| !silent.lock().contains(peer));
+        for decline in &mut declines {
+            let of_group = peers
+                .iter()
+                .filter(|(_, groups)| groups.contains(&decline.subscription().group.id));
+            let of_group: Vec<u64> = of_group.map(|(peer, _)| *peer).collect();
+            let history = histories.get(&decline.claim.fence.row);
+            decline.weigh_decline(&of_group, history.map_or(&[], History::declined_by));
+        }
+        Ok(())
+    }
+}
+
+fn take_batch(waiting: &mut VecDeque<Unsettled>) -> Vec<Unsettled> {
+    let count = fitting(waiting.iter().map(Unsettled::weight), 2 * FULL_BATCH);
+    waiting.drain(..count).collect()
 }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::handler::Undecoded;
 use super::subscription::Subscription;
-use crate::send::Settlement;
+use crate::send::HandlerTx;
 use crate::store::Row;
 use crate::{DeadLetter, Failure, Headers, Message};
 
 pub(super) fn message(
     subscription: &Subscription,
     row: Row,
-    settlement: Arc<Settlement>,
+    handler_tx: Arc<HandlerTx>,
 ) -> Undecoded {
     if row.apart.is_some() && row.content.payload.is_empty() {
         return Err("its payload is missing from mq_payload: restore that table".into());
@@ -23,7 +23,7 @@ pub(super) fn message(
     Ok(Message {
         headers,
         id: row.id.id,
-        topic: subscription.feed.topic.to_string(),
+        topic: subscription.group.topic.to_string(),
         group: subscription.group.name.to_string(),
         retry_count: row.counts.retries,
         dedup_key: key(&row.content.dedup_key),
@@ -31,7 +31,7 @@ pub(super) fn message(
         created_at: row.created_at.to_system(),
         execute_at: row.execute_at.to_system(),
         payload: row.content.payload,
-        settlement: Some(settlement),
+        handler_tx: Some(handler_tx),
     })
 }
 
@@ -39,7 +39,7 @@ pub(super) fn dead_letter(subscription: &Subscription, row: Row) -> DeadLetter {
     DeadLetter {
         headers: headers(&row).unwrap_or_default(),
         id: row.id.id,
-        topic: subscription.feed.topic.to_string(),
+        topic: subscription.group.topic.to_string(),
         group: subscription.group.name.to_string(),
         retry_count: row.counts.retries,
         dedup_key: key(&row.content.dedup_key),

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::rule::{Rule, refusal};
 use super::{Scheduler, advice};
 use crate::limits::{check_bytes, check_count, check_name};
-use crate::store::{Lookup, Schedule};
+use crate::store::cron::{Lookup, Schedule};
 use crate::time::Micros;
 use crate::{Encode, Error, Topic};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::store::Peer;
+use crate::store::cron::Peer;
 use crate::time::Micros;
 
 #[derive(Debug, Default)]

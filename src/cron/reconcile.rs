@@ -8,9 +8,10 @@ use tokio::time::{Instant, sleep};
 
 use super::liveness::Liveness;
 use super::scheduler::{Registration, Scheduler, Standing};
-use crate::consume::Instance;
+use crate::instance::Instance;
 use crate::runner::Task;
-use crate::store::{self, Lookup, Peer, Rank};
+use crate::store;
+use crate::store::cron::{Lookup, Peer, Rank};
 
 /// How soon a change by another instance is noticed.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(1);

@@ -13,8 +13,8 @@ use super::reconcile::Reconcile;
 use super::rule::Rule;
 use super::ticker::Ticker;
 use crate::Error;
-use crate::consume::Instance;
-use crate::store::{Rank, Ranks, Schedule};
+use crate::instance::Instance;
+use crate::store::cron::{Rank, Ranks, Schedule};
 use crate::time::Micros;
 
 /// How long a shutdown waits for the database. After that our heartbeat runs out instead.

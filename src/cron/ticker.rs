@@ -7,10 +7,11 @@ use humantime_serde::re::humantime::format_rfc3339_millis;
 
 use super::scheduler::{Registration, Scheduler, Standing};
 use crate::Headers;
-use crate::consume::Instance;
+use crate::instance::Instance;
 use crate::message::SCHEDULED_AT;
 use crate::runner::Task;
-use crate::store::{self, Content, Draft, Due, Firing};
+use crate::store::cron::Firing;
+use crate::store::{self, Content, Draft, Due};
 use crate::time::Micros;
 
 /// How soon a step of the database's clock is noticed.
@@ -47,11 +48,7 @@ impl Task for Ticker<'_> {
             let Some(mut wait) = waits.get(&ours.schedule.name).copied() else { continue };
             if wait.is_zero() {
                 match store.fire(&ours.schedule, |first, now| firing(ours, first, now)).await {
-                    Ok(true) => {
-                        if let Some(channel) = outbox.channels.get(&*ours.schedule.topic) {
-                            channel.new.hurry();
-                        }
-                    }
+                    Ok(true) => outbox.hurry(&ours.schedule.topic),
                     Ok(false) => wait = TAKEN_SLEEP,
                     Err(error) => result = Err(error),
                 }

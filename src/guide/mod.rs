@@ -28,6 +28,7 @@ pages! {
     tables: "tables.md",
     telemetry: "telemetry.md",
     troubleshooting: "troubleshooting.md",
+    upgrading: "upgrading.md",
 }
 
 #[cfg(doctest)]

@@ -18,7 +18,8 @@ use super::problems;
 use super::receipts::deaths::DeathLog;
 use crate::health::Warns;
 use crate::runner::{Runner, Task};
-use crate::store::{Store, TopicGroup};
+use crate::store::Store;
+use crate::store::bridge::TopicGroup;
 use crate::{Error, Queue, Raw, SubscribeBuilder, Topic};
 
 /// The most messages in one publish.

@@ -25,7 +25,7 @@ pub struct Page {
 pub struct Cursor {
     pub(crate) at: i64,
     pub(crate) id: u64,
-    pub(crate) copy: u32,
+    pub(crate) copy: i32,
 }
 
 impl fmt::Display for Cursor {

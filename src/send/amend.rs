@@ -53,10 +53,8 @@ impl<'a> RescheduleBuilder<'a> {
                 tx.finish_write(amended)?
             }
         };
-        if due.is_some()
-            && let Some(channel) = self.outbox.channels.get(&*topic)
-        {
-            channel.new.hurry();
+        if due.is_some() {
+            self.outbox.hurry(&topic);
         }
         Ok(amended)
     }

@@ -2,7 +2,7 @@
 
 mod amend;
 mod builder;
-mod channel;
+mod insert;
 mod outbox;
 mod outgoing;
 mod topics;
@@ -10,11 +10,10 @@ mod tx;
 
 pub use amend::RescheduleBuilder;
 pub use builder::SendBuilder;
-pub(crate) use channel::Channel;
+pub use insert::Sent;
 pub(crate) use outbox::Outbox;
-pub use outbox::Sent;
 pub use outgoing::Outgoing;
 #[cfg(feature = "testing")]
 pub(crate) use tx::Target;
-pub(crate) use tx::{Ending, Settlement};
+pub(crate) use tx::{HandlerTx, TxOutcome};
 pub use tx::{InTransaction, Tx};

@@ -13,9 +13,9 @@ use sqlx::pool::PoolConnection;
 use sqlx::{MySql, MySqlConnection, Transaction};
 
 use super::Outbox;
-use super::channel::Offers;
 use crate::finish::to_the_end;
-use crate::store::{Lease, Settles, Store};
+use crate::store::{PooledTx, Store, TxClaim};
+use crate::wake::Handoff;
 use crate::{Error, Failure};
 
 /// A transaction that hands its messages to this instance's handlers the moment it commits.
@@ -24,11 +24,11 @@ use crate::{Error, Failure};
 /// it back, and its connection returns to the pool clean or not at all.
 #[must_use = "a transaction that is dropped rolls back"]
 pub struct Tx {
-    lease: Lease,
+    pooled: PooledTx,
     state: State,
-    settlement: Option<Arc<Settlement>>,
+    handler_tx: Option<Arc<HandlerTx>>,
     pub(super) outbox: Arc<Outbox>,
-    pub(super) offers: Vec<Offers>,
+    pub(super) handoffs: Vec<Handoff>,
     /// How many messages were sent to each topic.
     pub(super) sent: BTreeMap<String, usize>,
     /// In a mutex only so that `Tx` is `Sync`.
@@ -45,16 +45,16 @@ enum State {
 }
 
 /// Ties a handler's transactions to its message.
-pub(crate) struct Settlement {
+pub(crate) struct HandlerTx {
     /// `None` for a message that a test made up, which has no row.
-    settles: Option<Settles>,
+    claim: Option<TxClaim>,
     pub(crate) outbox: Arc<Outbox>,
-    ending: Mutex<Ending>,
+    outcome: Mutex<TxOutcome>,
 }
 
 /// What became of the transactions of one delivery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
+pub(crate) enum TxOutcome {
     /// None was begun, or the last was rolled back on purpose.
     Unused,
     /// Dropped, still open, or its commit failed.
@@ -63,26 +63,26 @@ pub(crate) enum Ending {
 }
 
 /// Written out, because the outbox holds the payloads of other messages.
-impl fmt::Debug for Settlement {
+impl fmt::Debug for HandlerTx {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.ending().fmt(f)
+        self.outcome().fmt(f)
     }
 }
 
-impl Settlement {
-    pub(crate) fn new(settles: Option<Settles>, outbox: Arc<Outbox>) -> Arc<Self> {
-        let ending = Mutex::new(Ending::Unused);
-        Arc::new(Self { settles, outbox, ending })
+impl HandlerTx {
+    pub(crate) fn new(claim: Option<TxClaim>, outbox: Arc<Outbox>) -> Arc<Self> {
+        let outcome = Mutex::new(TxOutcome::Unused);
+        Arc::new(Self { claim, outbox, outcome })
     }
 
-    pub(crate) fn ending(&self) -> Ending {
-        *self.ending.lock()
+    pub(crate) fn outcome(&self) -> TxOutcome {
+        *self.outcome.lock()
     }
 
-    fn record(&self, ending: Ending) {
-        let mut current = self.ending.lock();
-        if *current != Ending::Committed {
-            *current = ending;
+    fn record(&self, outcome: TxOutcome) {
+        let mut current = self.outcome.lock();
+        if *current != TxOutcome::Committed {
+            *current = outcome;
         }
     }
 }
@@ -90,19 +90,19 @@ impl Settlement {
 impl Tx {
     pub(crate) async fn begin(
         outbox: Arc<Outbox>,
-        settlement: Option<Arc<Settlement>>,
+        handler_tx: Option<Arc<HandlerTx>>,
     ) -> Result<Self, Error> {
-        let settles = settlement.as_ref().and_then(|settlement| settlement.settles.clone());
-        let lease = outbox.store.begin(settles).await?;
-        if let Some(settlement) = &settlement {
-            settlement.record(Ending::Unfinished);
+        let claim = handler_tx.as_ref().and_then(|handler_tx| handler_tx.claim.clone());
+        let pooled = outbox.store.begin(claim).await?;
+        if let Some(handler_tx) = &handler_tx {
+            handler_tx.record(TxOutcome::Unfinished);
         }
         Ok(Self {
-            lease,
+            pooled,
             state: State::Alive,
-            settlement,
+            handler_tx,
             outbox,
-            offers: Vec::new(),
+            handoffs: Vec::new(),
             sent: BTreeMap::new(),
             hooks: Mutex::default(),
         })
@@ -115,7 +115,7 @@ impl Tx {
         if self.state == State::Alive {
             self.state = State::Lent;
         }
-        &mut self.lease
+        &mut self.pooled
     }
 
     /// Runs `hook` after a successful commit: at most once, and never after a rollback.
@@ -145,17 +145,17 @@ impl Tx {
         }
         let alive = self.is_alive();
         to_the_end(async move {
-            let committed = self.outbox.store.commit(self.lease, alive).await;
-            if let Some(settlement) = self.settlement {
+            let committed = self.outbox.store.commit(self.pooled, alive).await;
+            if let Some(handler_tx) = self.handler_tx {
                 if committed.is_ok() {
-                    settlement.record(Ending::Committed);
-                } else if settlement.ending() == Ending::Committed {
+                    handler_tx.record(TxOutcome::Committed);
+                } else if handler_tx.outcome() == TxOutcome::Committed {
                     return Err(Error::AlreadySettled);
                 }
             }
             committed?;
             self.sent.iter().for_each(|(topic, messages)| self.outbox.count(topic, *messages));
-            Offers::deliver_all(self.offers);
+            Handoff::deliver(self.handoffs);
             for hook in self.hooks.into_inner() {
                 if let Err(panic) = AssertUnwindSafe(hook).catch_unwind().await {
                     let reason = Failure::from_panic(&*panic).reason;
@@ -169,14 +169,14 @@ impl Tx {
 
     /// Rolls back, so nothing is sent and no hook runs.
     pub async fn rollback(self) -> Result<(), Error> {
-        if let Some(settlement) = &self.settlement {
-            settlement.record(Ending::Unused);
+        if let Some(handler_tx) = &self.handler_tx {
+            handler_tx.record(TxOutcome::Unused);
         }
         if self.state == State::Lost {
-            // A dropped send may have left the connection unable to answer. The lease sees to that.
+            // A dropped send may have left the connection unable to answer. Dropping it sees to that.
             return Ok(());
         }
-        to_the_end(self.lease.rollback()).await
+        to_the_end(self.pooled.rollback()).await
     }
 
     pub(super) fn is_alive(&self) -> bool {
@@ -187,7 +187,7 @@ impl Tx {
     pub(super) fn start_write(&mut self) -> Result<(&Store, &mut MySqlConnection), Error> {
         match std::mem::replace(&mut self.state, State::Lost) {
             State::Lost => Err(Error::TransactionLost(None)),
-            _ => Ok((&self.outbox.store, &mut self.lease)),
+            _ => Ok((&self.outbox.store, &mut self.pooled)),
         }
     }
 
@@ -205,7 +205,7 @@ impl Deref for Tx {
     type Target = MySqlConnection;
 
     fn deref(&self) -> &MySqlConnection {
-        &self.lease
+        &self.pooled
     }
 }
 

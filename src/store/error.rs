@@ -42,8 +42,13 @@ impl Error {
     }
 
     /// Another transaction won: a deadlock, a lock timeout, a stale snapshot or a cluster's veto.
-    pub(super) fn is_conflict(&self) -> bool {
+    pub(crate) fn is_conflict(&self) -> bool {
         matches!(self.number(), Some(1213 | 1205 | 1020 | 3101))
+    }
+
+    /// The server stopped the statement at the time limit that it was given.
+    pub(super) fn is_past_limit(&self) -> bool {
+        matches!(self.number(), Some(3024 | 1969))
     }
 
     /// The server answers but takes no writes, as a former primary does.

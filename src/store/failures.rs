@@ -1,35 +1,62 @@
 //! The `failures` column in SQL. [`crate::history`] gives its format.
 
-use super::sql::{NOW, string};
-use crate::history::KEPT;
+use std::collections::HashMap;
 
-/// Of a dead letter whose callback failed for the last time.
-pub(super) const CALLBACK_GIVEN_UP: &str = "(status = 3 AND callbacks_left = 0 AND stage = 6)";
+use sqlx::MySqlConnection;
+
+use super::sql::{NOW, string, text};
+use super::{Result, RowId, Store, Transition, rows};
+use crate::history::{History, KEPT};
 
 pub(super) const LAST_ERROR: &str =
     "IF(JSON_VALID(failures), JSON_UNQUOTE(JSON_EXTRACT(failures, '$[0].error')), NULL)";
 
 /// `column` with one more failure, whose text is the expression `error`.
 pub(super) fn with(column: &str, error: &str) -> String {
+    let entry =
+        format!("JSON_OBJECT('at', DATE_FORMAT({NOW}, '%Y-%m-%dT%H:%i:%s.%fZ'), 'error', {error})");
+    // JSON that is 100 levels deep makes the server fail the whole statement, so what may be that deep
+    // is not parsed.
+    let brackets =
+        format!("LENGTH({column}) - LENGTH(REPLACE(REPLACE({column}, '[', ''), '{{', ''))");
     format!(
-        "JSON_REMOVE(JSON_ARRAY_INSERT(
-            IF(JSON_VALID({column}) AND {column} LIKE '[%', {column}, '[]'), '$[0]',
-            JSON_OBJECT('at', DATE_FORMAT({NOW}, '%Y-%m-%dT%H:%i:%s.%fZ'), 'error', {error})
-        ), '$[{KEPT}]')"
+        "IF({brackets} > 90, CONCAT('[', {entry}, ',', SUBSTRING({column}, 2)), JSON_REMOVE(JSON_ARRAY_INSERT(
+            IF(JSON_VALID({column}) AND {column} LIKE '[%', {column}, '[]'), '$[0]', {entry}), '$[{KEPT}]'))"
     )
+}
+
+/// The assignments of a transition, with its reason.
+pub(super) fn because(transition: Transition, reason: &str) -> String {
+    format!("{}, failures = {}", transition.sql(), with("failures", &string(reason)))
 }
 
 /// The assignments that close a row, for this reason.
 pub(super) fn close(reason: &str) -> String {
-    let failures = with("failures", &string(reason));
-    format!("status = 4, callbacks_left = 0, token = 0, updated_at = {NOW}, failures = {failures}")
+    because(Transition::CLOSE, reason)
 }
 
 /// A row that `instance` has not just declined to decode. It leaves such a row to the others for a
 /// while, and then looks again, in case they have gone.
 pub(super) fn not_declined_by(instance: u64) -> String {
     format!(
-        "(failures IS NULL OR status <> 0 OR updated_at NOT BETWEEN {NOW} - INTERVAL 3 SECOND AND {NOW}
+        "(failures IS NULL OR updated_at NOT BETWEEN {NOW} - INTERVAL 3 SECOND AND {NOW}
         OR failures NOT LIKE '[{{\"declined_by\":[%{instance}%')"
     )
+}
+
+pub(super) async fn histories(
+    conn: &mut MySqlConnection,
+    rows: Vec<RowId>,
+) -> Result<HashMap<RowId, History>> {
+    let found = rows::read(conn, "failures", rows, "").await?;
+    found
+        .iter()
+        .map(|row| Ok((RowId::read(row)?, History::parse(&text(row, "failures")?))))
+        .collect()
+}
+
+impl Store {
+    pub(crate) async fn histories(&self, rows: Vec<RowId>) -> Result<HashMap<RowId, History>> {
+        self.work.run(|conn| Box::pin(histories(conn, rows))).await
+    }
 }

@@ -12,12 +12,17 @@ use super::sql::{execute, fetch, get, list, literal, text};
 use super::{Result, Store};
 use crate::config::DEFAULT_RETENTION;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct GroupId(pub(super) u32);
 
 impl GroupId {
     /// Of a row that is not assigned yet, and of the lanes that belong to a whole topic.
     pub(crate) const NONE: Self = Self(0);
+
+    /// The `copy` column of the rows that are made for this group.
+    pub(super) fn copy(self) -> i32 {
+        self.0.cast_signed().wrapping_neg()
+    }
 }
 
 /// A group as an instance remembers it. A restored dump can give the id to another group, so
@@ -36,10 +41,9 @@ impl GroupRef {
         format!("(g.id = {id} AND g.topic = {topic} AND g.name = {name})")
     }
 
-    /// From three columns, beginning at `first`.
-    pub(super) fn read(row: &MySqlRow, first: usize) -> Result<Self> {
-        let (topic, name) = (text(row, first + 1)?.into(), text(row, first + 2)?.into());
-        Ok(Self { id: GroupId(get(row, first)?), topic, name })
+    pub(super) fn read(row: &MySqlRow) -> Result<Self> {
+        let (topic, name) = (text(row, "topic")?.into(), text(row, "name")?.into());
+        Ok(Self { id: GroupId(get(row, "group_id")?), topic, name })
     }
 }
 
@@ -80,12 +84,14 @@ impl Store {
     /// The standing of each group, in their order.
     pub(crate) async fn standings(&self, groups: &[&GroupRef]) -> Result<Vec<Standing>> {
         let ids = list(groups.iter().map(|group| group.id.0).chain([0]));
-        let sql = format!("SELECT id, topic, name, removed > 0 FROM mq_group WHERE id IN ({ids})");
+        let sql = format!(
+            "SELECT id AS group_id, topic, name, removed FROM mq_group WHERE id IN ({ids})"
+        );
         let mut found = HashMap::new();
         for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
-            let removed = get::<u8>(&row, 3)? == 1;
+            let removed = get::<u32>(&row, "removed")? > 0;
             let standing = if removed { Standing::Removed } else { Standing::Current };
-            found.insert(GroupRef::read(&row, 0)?, standing);
+            found.insert(GroupRef::read(&row)?, standing);
         }
         Ok(groups
             .iter()
@@ -100,7 +106,7 @@ impl Store {
             literal(topic)
         );
         let rows = self.work.run(|conn| Box::pin(fetch(conn, sql))).await?;
-        rows.iter().map(|row| text(row, 0)).collect()
+        rows.iter().map(|row| text(row, "name")).collect()
     }
 
     /// Whether each of these distinct topics has a group.
@@ -164,15 +170,15 @@ async fn declare(
 pub(super) async fn named(conn: &mut MySqlConnection, topic: &str) -> Result<Vec<Group>> {
     let topic = literal(topic);
     let sql = format!(
-        "SELECT id, name, {PAUSED} FROM mq_group g WHERE topic = {topic} AND removed = 0 ORDER BY id"
+        "SELECT id, name, {PAUSED} AS held FROM mq_group g WHERE topic = {topic} AND removed = 0 ORDER BY id"
     );
     let rows = fetch(conn, sql).await?;
     rows.iter()
         .map(|row| {
             Ok(Group {
-                id: GroupId(get(row, 0)?),
-                name: text(row, 1)?,
-                paused: get::<u8>(row, 2)? == 1,
+                id: GroupId(get(row, "id")?),
+                name: text(row, "name")?,
+                paused: get(row, "held")?,
             })
         })
         .collect()

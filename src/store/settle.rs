@@ -1,208 +1,213 @@
 //! Ending claims. Every write here is fenced by the claim's token.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
 
 use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
-use super::brief::{self, Brief, Owner, UNWRITTEN};
-use super::handover::{Successor, promote_after};
+use super::claim::brief::Brief;
+use super::route::follow_up::pass_keys_on;
 use super::rows::{self, BY_ID, matching};
-use super::sql::{NOW_MICROS, execute, fetch_and_last, get};
-use super::{GroupId, Result, Rewrite, RowId, Store};
+use super::sql::{NOW, NOW_MICROS, execute, fetch, fetch_each, get, list, with_json};
+use super::state::{CLAIMED, NO_TOKEN, has_status};
+use super::upkeep::purge;
+use super::{
+    Counts, Error, Fence, GroupId, OrderingKey, Result, RowId, Store, Transition, failures,
+};
+use crate::history::Note;
+use crate::limits::split;
+use crate::records::Status;
 use crate::time::Micros;
 
-/// A handler or a dead-letter callback has the row.
-const CLAIMED: &str = "(status = 1 OR (status = 3 AND stage = 5))";
-pub(super) const MARK_DONE: &str = "status = 2, updated_at = UTC_TIMESTAMP(6)";
-
-/// Stands for the token of a row that may be in a brief claim. No claim has one this large.
-const NO_TOKEN: u64 = u64::MAX;
-
-/// The right to write one row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Fence {
-    pub(crate) row: RowId,
-    pub(crate) token: u64,
-}
-
-impl Fence {
-    /// From the first three columns.
-    pub(super) fn read(row: &MySqlRow) -> Result<Self> {
-        Ok(Self { row: RowId::read(row)?, token: get(row, 2)? })
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum Change {
+/// What becomes of a claimed message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
     Done,
-    /// Done, and holding an ordering key.
-    DoneInOrder,
-    Rewrite(Rewrite),
+    Other(Rewrite),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Rewrite {
+    pub(crate) transition: Transition,
+    pub(crate) counts: Counts,
+    /// `None` keeps the due time, and with it the message's place.
+    pub(crate) delay: Option<Duration>,
+    /// What to add to its history, oldest first.
+    pub(crate) notes: Vec<Note>,
+}
+
+/// One claim to end.
+#[derive(Debug)]
+pub(crate) struct Settle {
+    pub(crate) fence: Fence,
+    pub(crate) group: GroupId,
+    pub(crate) ordered: bool,
+    pub(crate) outcome: Outcome,
 }
 
 #[derive(Debug)]
 pub(crate) struct Settled {
     pub(crate) now: Micros,
-    /// For each claim, what was written, if anything.
-    pub(crate) written: Vec<Option<Change>>,
-    /// The holders that passed their key on, with the due time of the message that got it.
+    /// The claims that were not written. Those that map to `true` still hold, and their rows are
+    /// locked by someone else. The others were lost.
+    pub(crate) skipped: HashMap<Fence, bool>,
+    /// The rows that passed their ordering key on, with the due time of the message that got it.
     pub(crate) passed_on: HashMap<RowId, Micros>,
-    /// Still claimed, but locked by someone else. Any other claim was lost.
-    pub(crate) locked: HashSet<Fence>,
+}
+
+/// The tokens of claimed rows. A row that has none may be in a brief claim.
+fn tokens(found: &[MySqlRow]) -> Result<HashMap<RowId, u64>> {
+    found.iter().map(|row| Ok((RowId::read(row)?, get(row, "token")?))).collect()
 }
 
 impl Store {
-    /// `decide` gives the change for each of `fences`, by index, once its row is locked.
-    pub(crate) async fn settle(
+    pub(crate) async fn settle(&self, all: &[Settle]) -> Result<Settled> {
+        self.work.run(|conn| Box::pin(self.settle_on(conn, all))).await
+    }
+
+    async fn settle_on(&self, conn: &mut MySqlConnection, all: &[Settle]) -> Result<Settled> {
+        let held = format!("AND ({CLAIMED} OR {NO_TOKEN})");
+        let claims = || all.chunk_by(|a, b| a.fence.token == b.fence.token).map(|claim| &claim[0]);
+        // Brief claims are read after the lock: none can end while a row of it is locked unwritten.
+        let sql = format!(
+            "BEGIN; SELECT id, copy, token FROM {BY_ID} WHERE {ids} {held} FOR UPDATE SKIP LOCKED; {brief};
+            SELECT id FROM mq_group WHERE retention_ms = 0 AND id IN ({groups}); SELECT {NOW_MICROS}",
+            ids = matching(all.iter().map(|it| it.fence.row)).unwrap_or("FALSE".into()),
+            brief = Brief::with_tokens(claims().map(|it| it.fence.token).chain([0]).collect()),
+            groups = list(claims().map(|it| it.group.0).chain([0]).collect::<HashSet<_>>()),
+        );
+        let [locked, brief, unkept, now] = fetch_each(conn, sql).await?;
+        let now = Micros(get(now.first().ok_or(Error::unexpected("the server gave no time"))?, 0)?);
+        let (locked, brief) =
+            (tokens(&locked)?, brief.iter().map(Brief::read).collect::<Result<Vec<_>>>()?);
+        let unkept =
+            unkept.iter().map(|row| get(row, "id").map(GroupId)).collect::<Result<Vec<_>>>()?;
+        let holds = |tokens: &HashMap<RowId, u64>, fence: Fence| match tokens.get(&fence.row) {
+            Some(0) => brief.iter().any(|claim| claim.owner.token == fence.token),
+            token => token == Some(&fence.token),
+        };
+        let (ours, skipped): (Vec<&Settle>, Vec<&Settle>) =
+            all.iter().partition(|it| holds(&locked, it.fence));
+        let ids: Vec<RowId> = skipped.iter().map(|it| it.fence.row).collect();
+        let unlocked = tokens(&rows::read(conn, "token", ids, &held).await?)?;
+        let skipped = skipped.iter().map(|it| (it.fence, holds(&unlocked, it.fence))).collect();
+
+        self.rewrite(conn, &ours, now).await?;
+        let done: Vec<&Settle> =
+            ours.iter().copied().filter(|it| it.outcome == Outcome::Done).collect();
+        let holders = done.iter().filter(|it| it.ordered).map(|it| it.fence.row).collect();
+        let passed_on = pass_keys_on(conn, holders).await?;
+        let mut sql = String::from("/* mq:settle */ ");
+        for ((token, group, key), mut ids) in by_statement(&done, &locked, &passed_on) {
+            if unkept.contains(&group) && key != OrderingKey::PassOn {
+                ids = purge::delete(conn, group, Status::Done, ids).await?;
+            }
+            if let Some(ids) = matching(ids) {
+                let set = Transition::end(Status::Done, key).sql();
+                let claim = token.map(|token| format!(", token = {token}, group_id = {}", group.0));
+                sql +=
+                    &format!("UPDATE {BY_ID} SET {set}{} WHERE {ids};", claim.unwrap_or_default());
+            }
+        }
+        // Last, and with the commit, because another settle may need the same claim.
+        for claim in &brief {
+            let its = ours.iter().filter(|it| it.fence.token == claim.owner.token);
+            sql += &claim.count_off(its.filter(|it| locked.get(&it.fence.row) == Some(&0)).count());
+        }
+        execute(conn, sql + "COMMIT").await?;
+        Ok(Settled { now, skipped, passed_on })
+    }
+
+    /// Writes the outcomes other than done, with one statement for each kind of transition.
+    async fn rewrite(
         &self,
-        fences: &[Fence],
-        decide: impl Fn(usize) -> Change + Send,
-    ) -> Result<Settled> {
-        self.work.run(|conn| Box::pin(settle(self, conn, fences, decide))).await
+        conn: &mut MySqlConnection,
+        all: &[&Settle],
+        now: Micros,
+    ) -> Result<()> {
+        let rewrites = all.iter().filter_map(|it| match &it.outcome {
+            Outcome::Other(rewrite) => Some((*it, rewrite)),
+            Outcome::Done => None,
+        });
+        let rewrites: Vec<(&Settle, &Rewrite)> = rewrites.collect();
+        let noted = rewrites.iter().filter(|(_, rewrite)| !rewrite.notes.is_empty());
+        let mut histories =
+            failures::histories(conn, noted.map(|(it, _)| it.fence.row).collect()).await?;
+        let mut statements: HashMap<Transition, Vec<_>> = HashMap::new();
+        for (Settle { fence, group, .. }, Rewrite { transition, counts, delay, notes }) in rewrites
+        {
+            let history = histories.remove(&fence.row).map(|mut history| {
+                notes.iter().for_each(|note| history.add(note, self.instance, now.to_system()));
+                serde_json::to_string(&history).map_err(Error::unexpected)
+            });
+            let Counts { retries, crashes, callbacks_left } = *counts;
+            let (row, delay) = (fence.row, delay.map_or(-1, Micros::span));
+            let numbers =
+                (row.id, row.copy, fence.token, group.0, retries, crashes, callbacks_left, delay);
+            statements
+                .entry(*transition)
+                .or_default()
+                .push((history.transpose()?.unwrap_or_default(), numbers));
+        }
+        for (transition, values) in statements {
+            let due =
+                format!("IF(j.delay_us < 0, execute_at, {NOW} + INTERVAL j.delay_us MICROSECOND)");
+            let sql = format!(
+                "/* mq:settle */ UPDATE JSON_TABLE(?, '$[*]' COLUMNS (
+                    history MEDIUMTEXT CHARACTER SET utf8mb4 PATH '$[0]', row_id BIGINT UNSIGNED PATH '$[1][0]',
+                    row_copy INT PATH '$[1][1]', claim BIGINT UNSIGNED PATH '$[1][2]', grp INT UNSIGNED PATH '$[1][3]',
+                    retries INT UNSIGNED PATH '$[1][4]', crashes INT PATH '$[1][5]', callbacks INT PATH '$[1][6]',
+                    delay_us BIGINT PATH '$[1][7]')) j
+                STRAIGHT_JOIN {BY_ID} ON id = j.row_id AND copy = j.row_copy
+                SET {set}, token = j.claim, group_id = j.grp, retry_count = j.retries, crash_count = j.crashes,
+                    callbacks_left = j.callbacks, failures = IF(LENGTH(j.history) > 0, j.history, failures)",
+                set = transition.sql_due(&due),
+            );
+            // Quoting JSON as a string can double it.
+            for part in
+                split(&values, |(json, _)| 160 + 2 * json.len(), self.server.batch_bytes(), |n| n)
+            {
+                with_json(conn, &sql, &values[part]).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Those of the claims that someone has taken away.
     pub(crate) async fn lost_claims(&self, claims: &[Fence]) -> Result<HashSet<Fence>> {
         let mut lost = HashSet::new();
+        // A handler goes on after its own commit has marked its row done, and the purge may delete it.
+        let columns =
+            format!("IF({CLAIMED} OR {}, token, 0) AS token", has_status(&[Status::Done]));
         for claims in claims.chunks(2000) {
-            let ids: Vec<RowId> = claims.iter().map(|claim| claim.row).collect();
-            // An unwritten row is still in its brief claim.
-            let written = format!("AND NOT {UNWRITTEN}");
-            let found = self.work.run(|conn| Box::pin(rows::read(conn, "token", ids, &written)));
-            let current = fences(&found.await?)?;
-            let present: HashSet<RowId> = current.iter().map(|fence| fence.row).collect();
-            // A row that is gone was purged after its handler committed.
-            let taken = |claim: &&Fence| present.contains(&claim.row) && !current.contains(claim);
-            lost.extend(claims.iter().filter(taken));
+            let ids = matching(claims.iter().map(|claim| claim.row)).unwrap_or("FALSE".into());
+            let sql =
+                format!("SELECT id, copy, {columns} FROM {BY_ID} WHERE {ids} AND NOT {NO_TOKEN}");
+            let current = tokens(&self.work.run(|conn| Box::pin(fetch(conn, sql))).await?)?;
+            lost.extend(
+                claims
+                    .iter()
+                    .filter(|it| current.get(&it.row).is_some_and(|token| *token != it.token)),
+            );
         }
         Ok(lost)
     }
 }
 
-fn fences(rows: &[MySqlRow]) -> Result<HashSet<Fence>> {
-    rows.iter().map(Fence::read).collect()
-}
-
-/// The rows that a settle has found, and the brief claims that the unwritten ones may be in.
-struct Found<'a> {
-    rows: HashSet<Fence>,
-    brief: &'a [Brief],
-}
-
-impl Found<'_> {
-    fn brief_owner(&self, fence: &Fence) -> Option<Owner> {
-        let unwritten = self.rows.contains(&Fence { token: NO_TOKEN, ..*fence });
-        let mut owners = self.brief.iter().map(|brief| brief.owner);
-        owners.find(|owner| unwritten && owner.token == fence.token)
+/// Sorts done rows by the statement that they need: the token that a brief claim has yet to write,
+/// their group, and what is left to do with an ordering key.
+fn by_statement(
+    done: &[&Settle],
+    tokens: &HashMap<RowId, u64>,
+    passed_on: &HashMap<RowId, Micros>,
+) -> BTreeMap<(Option<u64>, GroupId, OrderingKey), Vec<RowId>> {
+    let mut statements: BTreeMap<_, Vec<RowId>> = BTreeMap::new();
+    for Settle { fence: Fence { row, token }, group, ordered, .. } in done {
+        let token = Some(*token).filter(|_| tokens.get(row) == Some(&0));
+        let owes_key = *ordered && !passed_on.contains_key(row);
+        let key = if owes_key { OrderingKey::PassOn } else { OrderingKey::Gone };
+        statements.entry((token, *group, key)).or_default().push(*row);
     }
-
-    fn holds(&self, fence: &Fence) -> bool {
-        self.brief_owner(fence).is_some() || self.rows.contains(fence)
-    }
-}
-
-/// The changes of one settle, sorted by the statements that they need.
-#[derive(Default)]
-struct Writes<'a> {
-    /// By the group that a brief claim has yet to write.
-    done: HashMap<Option<GroupId>, Vec<RowId>>,
-    done_in_order: Vec<RowId>,
-    rewrites: Vec<(RowId, &'a Rewrite)>,
-    /// Those of the rewrites that are in a brief claim.
-    unwritten: HashMap<Owner, Vec<RowId>>,
-    /// How many rows leave each brief claim.
-    leaving: HashMap<Owner, usize>,
-}
-
-impl<'a> Writes<'a> {
-    fn add(&mut self, row: RowId, owner: Option<Owner>, change: &'a Change) {
-        if let Some(owner) = owner {
-            *self.leaving.entry(owner).or_default() += 1;
-        }
-        match change {
-            Change::Done => self.done.entry(owner.map(|it| it.group)).or_default().push(row),
-            Change::DoneInOrder => self.done_in_order.push(row),
-            Change::Rewrite(rewrite) => {
-                self.rewrites.push((row, rewrite));
-                if let Some(owner) = owner {
-                    self.unwritten.entry(owner).or_default().push(row);
-                }
-            }
-        }
-    }
-
-    /// Returns the rows that passed their ordering key on.
-    async fn commit(
-        mut self,
-        store: &Store,
-        conn: &mut MySqlConnection,
-        brief: &[Brief],
-        now: Micros,
-    ) -> Result<HashMap<RowId, Micros>> {
-        for (owner, rows) in self.unwritten {
-            rows::update(conn, &owner.assignments(), rows).await?;
-        }
-        store.rewrite(conn, &self.rewrites, now).await?;
-
-        let mut passed_on = HashMap::new();
-        for passing in promote_after(conn, self.done_in_order.clone()).await? {
-            if let Successor::Promoted(_, due) = passing.next {
-                passed_on.insert(passing.holder, due);
-            }
-        }
-        let passed = passed_on.keys().copied().collect::<Vec<_>>();
-        rows::update(conn, &format!("{MARK_DONE}, holds_key = 0"), passed).await?;
-        self.done_in_order.retain(|row| !passed_on.contains_key(row));
-        self.done.entry(None).or_default().extend(self.done_in_order);
-
-        let updates = self.done.into_iter().filter_map(|(group, rows)| {
-            let assign = group.map(|group| format!(", group_id = {}", group.0)).unwrap_or_default();
-            Some(format!("UPDATE {BY_ID} SET {MARK_DONE}{assign} WHERE {};", matching(rows)?))
-        });
-        // Last, and with the commit, because another settle may need the same claim.
-        let counts = brief
-            .iter()
-            .filter_map(|brief| Some(brief.count_off(*self.leaving.get(&brief.owner)?)));
-        execute(conn, updates.chain(counts).collect::<String>() + "COMMIT").await?;
-        Ok(passed_on)
-    }
-}
-
-async fn settle(
-    store: &Store,
-    conn: &mut MySqlConnection,
-    claims: &[Fence],
-    decide: impl Fn(usize) -> Change,
-) -> Result<Settled> {
-    let all = matching(claims.iter().map(|fence| fence.row)).unwrap_or("FALSE".into());
-    let token = format!("IF(status = 0, {NO_TOKEN}, token)");
-    let held = format!("AND ({CLAIMED} OR {UNWRITTEN})");
-    let sql = format!(
-        "BEGIN; SELECT id, copy, {token} FROM {BY_ID} WHERE {all} {held} FOR UPDATE SKIP LOCKED;
-        SELECT {NOW_MICROS}"
-    );
-    let (rows, now) = fetch_and_last(conn, sql).await?;
-    let rows = fences(&rows)?;
-    // Read after the lock, because a brief claim cannot end while a row of it is locked unwritten.
-    let brief = match claims.iter().all(|fence| rows.contains(fence)) {
-        true => Vec::new(),
-        false => brief::of(conn, claims).await?,
-    };
-    let found = Found { rows, brief: &brief };
-    let decided = |(index, fence)| found.holds(fence).then(|| decide(index));
-    let written: Vec<Option<Change>> = claims.iter().enumerate().map(decided).collect();
-
-    let (mut writes, mut skipped) = (Writes::default(), Vec::new());
-    for (fence, change) in claims.iter().zip(&written) {
-        match change {
-            Some(change) => writes.add(fence.row, found.brief_owner(fence), change),
-            None => skipped.push(*fence),
-        }
-    }
-    let unlocked = rows::read(conn, &token, skipped.iter().map(|fence| fence.row), &held).await?;
-    let still = Found { rows: fences(&unlocked)?, brief: &brief };
-    let locked = skipped.into_iter().filter(|fence| still.holds(fence)).collect();
-    let passed_on = writes.commit(store, conn, &brief, Micros(now)).await?;
-    Ok(Settled { now: Micros(now), written, passed_on, locked })
+    statements
 }

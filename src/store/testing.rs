@@ -8,11 +8,13 @@ use sqlx::{ConnectOptions, Connection, MySqlConnection};
 use super::error::within;
 use super::failures::LAST_ERROR;
 use super::groups::PAUSED;
-use super::lease::DEADLINE;
 use super::payloads::PAYLOAD;
 use super::rows::BY_ID;
+use super::sql::CALLER_DEADLINE as DEADLINE;
 use super::sql::{EPOCH, NOW, execute, fetch, get, list, literal, micros, optional_text, text};
-use super::{GroupId, Kind, Result, Store};
+use super::state::has_status;
+use super::{GroupId, Result, SortedBy, State, Store, Transition};
+use crate::records::Status;
 use crate::time::Micros;
 
 const DROP_ATTEMPTS: u32 = 20;
@@ -75,7 +77,7 @@ pub(crate) async fn drop_database(server: &MySqlConnectOptions, name: &str) -> R
 pub(crate) async fn stored(conn: &mut MySqlConnection, topic: &str) -> Result<Vec<StoredMessage>> {
     let sql = format!(
         "SELECT id, {PAYLOAD}, CAST(headers AS BINARY), dedup_key, ordering_key, {}, {}
-        FROM {BY_ID} WHERE topic = {} ORDER BY id, copy",
+        FROM {BY_ID} WHERE topic = {} ORDER BY id, group_id",
         micros("created_at"),
         micros("execute_at"),
         literal(topic),
@@ -108,25 +110,31 @@ impl Store {
             list(groups.iter().filter(|(_, calls)| *calls).map(|(group, _)| group.0).chain([0]));
         // One statement, so that a message cannot slip from a place not yet read to one already read.
         let sql = format!(
-            "SELECT m.id, m.topic, g.name, status, IF(status IN (0, 3), {LAST_ERROR}, NULL), CASE
-                WHEN status = 1 THEN 'is running'
-                WHEN lane = {handover} THEN 'has its key to pass on'
-                WHEN execute_at > {NOW} THEN NULL
-                WHEN status = 0 AND stage <> {waiting} AND NOT {PAUSED} THEN 'is due'
-                WHEN status = 3 AND callbacks_left > 0 AND g.id IN ({calling}) AND NOT {PAUSED} THEN 'is in its callback' END
+            "SELECT m.id, m.topic, g.name, status, IF({pending} OR {dead}, {LAST_ERROR}, NULL), CASE
+                WHEN state = {running} THEN 'is running'
+                WHEN state = {follow_up} THEN 'has its key to pass on'
+                WHEN state = {calling_back} THEN 'is in its callback'
+                WHEN execute_at > {NOW} OR {PAUSED} THEN NULL
+                WHEN {pending} AND state <> {blocked} THEN 'is due'
+                WHEN state = {callback} AND g.id IN ({calling}) THEN 'is in its callback' END
             FROM mq_group g JOIN mq_message m ON m.topic = g.topic AND m.group_id IN (0, g.id)
             WHERE g.id IN ({all}) ORDER BY m.id, g.id",
-            handover = Kind::Handover,
-            waiting = Kind::Waiting,
+            pending = has_status(&[Status::Pending]),
+            dead = has_status(&[Status::Dead]),
+            running = State::Running,
+            follow_up = State::FollowUp,
+            blocked = State::Blocked,
+            callback = State::Callback,
+            calling_back = State::CallbackRunning,
         );
         let mut census = Census::default();
         for row in self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await? {
-            match get::<u8>(&row, 3)? {
-                0 => census.pending += 1,
-                2 => census.done += 1,
-                3 => census.dead += 1,
-                4 => census.closed += 1,
-                _ => {}
+            match Status::from_column(get(&row, 3)?) {
+                Status::Pending => census.pending += 1,
+                Status::Done => census.done += 1,
+                Status::Dead => census.dead += 1,
+                Status::Closed => census.closed += 1,
+                Status::Running => {}
             }
             census.errors.extend(optional_text(&row, 4)?);
             if let Some(state) = optional_text(&row, 5)? {
@@ -138,19 +146,31 @@ impl Store {
     }
 
     pub(crate) async fn topics_without_a_group(&self) -> Result<Vec<String>> {
-        let sql = "SELECT DISTINCT topic FROM mq_message WHERE status = 0
-            AND topic NOT IN (SELECT topic FROM mq_group WHERE removed = 0) ORDER BY topic";
-        let rows = self.admin.insist(|conn| Box::pin(fetch(conn, sql))).await?;
+        let sql = format!(
+            "SELECT DISTINCT topic FROM mq_message WHERE {}
+            AND topic NOT IN (SELECT topic FROM mq_group WHERE removed = 0) ORDER BY topic",
+            has_status(&[Status::Pending])
+        );
+        let rows = self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
         rows.iter().map(|row| text(row, 0)).collect()
     }
 
     /// Those already due move too, or later ones would overtake them.
     pub(crate) async fn bring_forward(&self, by: Duration) -> Result<()> {
+        let by = Micros::span(by);
+        let earlier =
+            |column: &str| format!("GREATEST({EPOCH}, {column} - INTERVAL {by} MICROSECOND)");
+        let waits = |state: &State| {
+            state.sorted_by() == SortedBy::DueTime
+                && ![State::Running, State::CallbackRunning].contains(state)
+        };
         let sql = format!(
-            "UPDATE {BY_ID} SET execute_at = GREATEST({EPOCH}, execute_at - INTERVAL {by} MICROSECOND),
-                expires_at = GREATEST({EPOCH}, expires_at - INTERVAL {by} MICROSECOND)
-            WHERE status = 0 OR (status = 3 AND callbacks_left > 0)",
-            by = Micros::span(by)
+            "UPDATE {BY_ID} SET expires_at = {expiry} WHERE {pending};
+            UPDATE {BY_ID} SET {due} WHERE state IN ({waiting})",
+            expiry = earlier("expires_at"),
+            pending = has_status(&[Status::Pending]),
+            due = Transition::Reschedule.sql_due(&earlier("execute_at")),
+            waiting = list(State::ALL.into_iter().filter(waits)),
         );
         self.admin.insist(|conn| Box::pin(execute(conn, sql.clone()))).await.map(drop)
     }

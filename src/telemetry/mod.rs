@@ -1,5 +1,7 @@
-//! Metrics and trace context. Without their cargo features these do nothing.
+//! Statistics, the log of dead letters, metrics and trace context. The last two need their cargo features.
 
+mod death_log;
+mod meter;
 #[cfg(feature = "metrics")]
 mod metrics;
 #[cfg(feature = "otel")]
@@ -7,6 +9,7 @@ mod trace;
 
 #[cfg(feature = "metrics")]
 pub(crate) use self::metrics::{GroupMetrics, sent};
+pub(crate) use meter::{Meter, Meters};
 #[cfg(feature = "otel")]
 pub(crate) use trace::{inject, link};
 

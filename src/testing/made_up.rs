@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use crate::consume::UNFINISHED;
 use crate::failure::Kind;
-use crate::send::{Ending, Settlement};
+use crate::send::{HandlerTx, TxOutcome};
 use crate::{DEFAULT_GROUP, DeadLetter, Encode, Error, Failure, Headers, Message, Queue, Topic};
 
 /// Each differs, or a handler that remembers ids would take two messages for one.
@@ -30,7 +30,7 @@ pub fn message<T>(topic: &Topic<T>, payload: T) -> Message<T> {
         headers: Headers::new(),
         created_at: now,
         execute_at: now,
-        settlement: None,
+        handler_tx: None,
     }
 }
 
@@ -39,7 +39,7 @@ pub fn message<T>(topic: &Topic<T>, payload: T) -> Message<T> {
 /// No row stands behind the message, so the commit settles nothing.
 pub fn message_in<T>(queue: &Queue, topic: &Topic<T>, payload: T) -> Message<T> {
     let outbox = queue.subscriptions.instance.outbox.clone();
-    Message { settlement: Some(Settlement::new(None, outbox)), ..message(topic, payload) }
+    Message { handler_tx: Some(HandlerTx::new(None, outbox)), ..message(topic, payload) }
 }
 
 /// What a dead-letter callback receives. Set any of its fields afterwards.
@@ -100,11 +100,11 @@ pub async fn handle<T, Fut>(message: Message<T>, handler: impl FnOnce(Message<T>
 where
     Fut: Future<Output = Result<(), Failure>>,
 {
-    let settlement = message.settlement.clone();
+    let handler_tx = message.handler_tx.clone();
     let result = handler(message).await;
-    match (settlement.map(|settlement| settlement.ending()), result) {
-        (Some(Ending::Committed), _) => Handled::Done,
-        (Some(Ending::Unfinished), Ok(())) => Handled::Retry(UNFINISHED.into()),
+    match (handler_tx.map(|handler_tx| handler_tx.outcome()), result) {
+        (Some(TxOutcome::Committed), _) => Handled::Done,
+        (Some(TxOutcome::Unfinished), Ok(())) => Handled::Retry(UNFINISHED.into()),
         (_, result) => result.into(),
     }
 }

@@ -125,7 +125,7 @@ impl Task for Heartbeat {
             return Err(Error::RuntimeStuck(stuck_for));
         }
 
-        let running = all.iter().filter(|subscription| !subscription.is_stopped());
+        let running = all.iter().map(|it| &it.subscription).filter(|it| !it.stopped.is_cancelled());
         let groups: Vec<GroupId> = running.map(|subscription| subscription.group.id).collect();
         let beat = instance.store.beat(&groups, stuck_timeout, &mut self.rivals).await;
         if self.rivals.complaint().is_some() {

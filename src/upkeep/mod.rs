@@ -15,7 +15,8 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::consume::{Instance, Subscriptions};
+use crate::consume::Subscriptions;
+use crate::instance::Instance;
 use crate::runner::Task;
 
 /// How long a shutdown waits for a heartbeat that is being written.
@@ -66,11 +67,14 @@ pub(crate) fn run(
             ));
             let reset = stuck::Reset::new(subscriptions.clone(), contact);
             loops.spawn(repeat(&instance, "stuck-message reset", reset));
-            loops.spawn(repeat(&instance, "watchdog", watchdog::Watchdog(instance.clone())));
+            loops.spawn(repeat(&instance, "watchdog", watchdog::Watchdog(subscriptions.clone())));
             loops.spawn(repeat(&instance, "statistics", report::Statistics(instance.clone())));
             loops.spawn(repeat(&instance, "groups", report::Groups(subscriptions.clone())));
-            loops.spawn(instance.clone().scan());
-            loops.spawn(instance.clone().settle());
+            let (scanning, shared) = (instance.clone(), subscriptions.shared.clone());
+            loops.spawn(async move {
+                scanning.monitor.runner("scan", "").run(scanning.scan.task(&scanning.store)).await
+            });
+            loops.spawn(async move { shared.settler.run().await });
         }
 
         shutdown.cancelled().await;
@@ -78,7 +82,6 @@ pub(crate) fn run(
         let clean = instance.tokens.is_empty();
         stop_beating.cancel();
         loops.shutdown().await;
-        instance.close();
         instance.meters.flush_logs();
         let _ = timeout(LAST_BEAT, beating.join_all()).await;
         // With claims left, the heartbeat runs out instead: their handlers may still be at work.

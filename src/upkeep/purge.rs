@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::consume::Instance;
+use crate::instance::Instance;
 use crate::runner::Task;
 use crate::store::{self, Key, Store};
 

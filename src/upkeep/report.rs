@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tokio::time::sleep;
 
-use crate::consume::{Instance, Subscriptions};
+use crate::consume::Subscriptions;
+use crate::instance::Instance;
 use crate::runner::Task;
 use crate::store::{self, Standing};
 

@@ -8,10 +8,11 @@ use tokio::time::{Instant, sleep};
 
 use super::heartbeat::Contact;
 use super::liveness::Liveness;
-use crate::consume::{Hold, Instance, Subscriptions};
+use crate::consume::{CRASHES_TO_ISOLATE, Subscriptions, release};
+use crate::instance::Instance;
 use crate::limits::fitting;
 use crate::runner::Task;
-use crate::store::{self, GroupId, Heartbeat, Stray};
+use crate::store::{self, GroupId, Heartbeat, Settle, Stray};
 use crate::throttle::Throttle;
 
 const BATCH_ROWS: usize = 1000;
@@ -21,6 +22,8 @@ pub(super) struct Reset {
     subscriptions: Arc<Subscriptions>,
     contact: Arc<Contact>,
     liveness: Liveness,
+    /// A message has crashed while it ran alone, so the other suspects were bystanders.
+    found_culprit: bool,
     log: Throttle,
 }
 
@@ -28,7 +31,7 @@ impl Task for Reset {
     type Error = store::Error;
 
     async fn run_once(&mut self) -> store::Result<()> {
-        let written_out = self.subscriptions.instance.store.end_lasting_claims().await;
+        let written_out = self.subscriptions.instance.store.write_out_lasting_claims().await;
         written_out.and(self.reset().await)
     }
 
@@ -39,7 +42,13 @@ impl Task for Reset {
 
 impl Reset {
     pub(super) fn new(subscriptions: Arc<Subscriptions>, contact: Arc<Contact>) -> Self {
-        Self { subscriptions, contact, liveness: Liveness::default(), log: Throttle::default() }
+        Self {
+            subscriptions,
+            contact,
+            liveness: Liveness::default(),
+            found_culprit: false,
+            log: Throttle::default(),
+        }
     }
 
     /// Takes back our own claims whose reply was lost, and those of silent instances.
@@ -47,34 +56,50 @@ impl Reset {
         let (instance, all) = (self.subscriptions.instance.clone(), self.subscriptions.all());
         let (ours, timeout) = (instance.store.instance, instance.config.stuck_timeout);
         let (left, asked) = (self.subscriptions.left(), Instant::now());
-        let groups: Vec<GroupId> = all.iter().map(|subscription| subscription.group.id).collect();
+        let groups: Vec<GroupId> = all.iter().map(|it| it.subscription.group.id).collect();
         let heartbeats =
             instance.store.heartbeats(&[&groups[..], &left].concat(), &held(&instance)).await?;
         let mut silent = self.liveness.silent(&heartbeats, (asked, Instant::now()), timeout);
         silent.retain(|it| it.instance != ours && self.contact.is_unbroken(timeout));
         *instance.silent.lock() = silent.iter().map(|heartbeat| heartbeat.instance).collect();
         silent.retain(|heartbeat| heartbeat.has_claims);
-        if silent.is_empty() && !heartbeats.iter().any(|it| it.instance == ours && it.has_claims) {
-            return Ok(());
+        let ours_astray = heartbeats.iter().any(|it| it.instance == ours && it.has_claims);
+        if !ours_astray {
+            self.subscriptions.forget_left(asked);
+        } else if !left.is_empty() {
+            let give_back = |Stray { fence, group, ordered, counts, in_callback, .. }| Settle {
+                fence,
+                group: group.id,
+                ordered,
+                outcome: release(counts, in_callback),
+            };
+            let (strays, _) = strays(&instance, &left, &[]).await?;
+            instance.store.settle(&Vec::from_iter(strays.into_iter().map(give_back))).await?;
         }
 
-        if !left.is_empty() {
-            instance.release(&strays(&instance, &left, &[]).await?.0).await?;
-        }
-        let by_group: HashMap<_, _> = all.iter().map(|it| (&it.group, it)).collect();
-        loop {
+        let by_group: HashMap<_, _> = all.iter().map(|it| (&it.subscription.group, it)).collect();
+        let mut go_on = ours_astray || !silent.is_empty();
+        while go_on {
             let (strays, more) = strays(&instance, &groups, &silent).await?;
-            let verdicts = strays.iter().filter_map(|stray| {
-                Some(Hold::recover(by_group.get(&stray.group)?, stray, stray.owner != ours))
-            });
-            let messages = instance.write(verdicts.collect()).await?;
+            let recover = |stray: &Stray| {
+                Some(by_group.get(&stray.group)?.recover(stray, stray.owner != ours))
+            };
+            let mut batch = strays.iter().filter_map(recover).collect();
+            let messages = self.subscriptions.shared.settler.write(&mut batch).await?;
             if let Some(repeats) = (messages > 0).then(|| self.log.admit()).flatten() {
                 tracing::warn!(messages, repeats, "took back messages that nobody was working on");
             }
-            if messages == 0 || !more {
-                return Ok(());
-            }
+            let ran_alone = |it: &Stray| {
+                it.owner != ours && !it.in_callback && it.counts.crashes >= CRASHES_TO_ISOLATE
+            };
+            self.found_culprit |= strays.iter().any(ran_alone);
+            go_on = messages > 0 && more;
         }
+        if self.found_culprit {
+            instance.store.acquit_suspects().await?;
+            self.found_culprit = false;
+        }
+        Ok(())
     }
 }
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::consume::Instance;
+use crate::instance::Instance;
 use crate::runner::Task;
-use crate::store::{self, GroupId, Kind, Lane};
+use crate::store::{self, GroupId, Lane, State};
 
 /// Time for a send to commit, and for a program that is starting to subscribe.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -41,8 +41,8 @@ impl Task for Unconsumed {
         let mut lanes = Vec::new();
         for (topic, entry) in &store.catalog().await?.topics {
             if entry.groups.iter().all(|group| group.removed) {
-                let of_kind = |kind| Lane::all(topic, GroupId::NONE, kind);
-                lanes.extend([Kind::New, Kind::Unsorted].into_iter().flat_map(of_kind));
+                let new = State::ALL.into_iter().filter(|state| state.is_new());
+                lanes.extend(new.map(|state| Lane::new(topic, GroupId::NONE, state)));
             }
         }
         let occupied = store.occupied(lanes).await?;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::consume::Instance;
+use crate::consume::Subscriptions;
+use crate::instance::Instance;
 use crate::runner::Task;
 use crate::store::{self, Fence};
 
@@ -14,16 +15,16 @@ pub(super) enum Error {
     Blocked(usize),
 }
 
-pub(super) struct Watchdog(pub(super) Arc<Instance>);
+pub(super) struct Watchdog(pub(super) Arc<Subscriptions>);
 
 impl Task for Watchdog {
     type Error = Error;
 
     async fn run_once(&mut self) -> Result<(), Error> {
-        let Instance { calls, store, config, .. } = &*self.0;
-        let blocked = calls.abandon_blocked();
+        let (Instance { store, config, .. }, shared) = (&*self.0.instance, &self.0.shared);
+        let blocked = shared.abandon_blocked(store.outages());
         // Nobody takes a younger claim.
-        let old = calls.older_than(config.heartbeat());
+        let old = shared.calls.older_than(config.heartbeat());
         let claims: Vec<Fence> = old.iter().map(|(fence, _)| *fence).collect();
         let lost = store.lost_claims(&claims).await?;
         old.iter().filter(|(fence, _)| lost.contains(fence)).for_each(|(_, call)| call.cancel());
@@ -31,6 +32,6 @@ impl Task for Watchdog {
     }
 
     async fn wait(&mut self) {
-        tokio::time::sleep(super::pace(&self.0)).await;
+        tokio::time::sleep(super::pace(&self.0.instance)).await;
     }
 }

@@ -129,7 +129,7 @@ async fn a_slow_send_purges_nothing() {
     let f = Fixture::new().await;
     f.handle([message("ok")]).await;
     f.queue.shutdown().await;
-    let expire = sqlx::query("UPDATE mq_message SET updated_at = '2020-01-01'");
+    let expire = sqlx::query("UPDATE mq_message SET updated_at = '2020-01-01', sort_key = 0");
     expire.execute(f.db.pool()).await.unwrap();
 
     let mut child = f.command("send jobs").spawn().unwrap();

@@ -37,8 +37,27 @@ async fn migrate_cures_what_doctor_and_the_other_commands_report() {
 }
 
 #[tokio::test]
+async fn migrate_shows_the_progress_of_an_upgrade_or_who_is_in_its_way() {
+    let db = TestDatabase::new().await.unwrap();
+    let sql = async |sql: &'static str| sqlx::raw_sql(sql).execute(db.pool()).await.unwrap();
+    let migrate = async || run(program("migrate").env("DATABASE_URL", db.url())).await;
+    sql(include_str!("../fixtures/schema-1.sql")).await;
+    sql("UPDATE mq_instance SET expires_at = UTC_TIMESTAMP() + INTERVAL 1 HOUR").await;
+    migrate().await.fails(5, "release 0.1 is alive (worker, pid 27073");
+
+    sql("DELETE FROM mq_instance").await;
+    let ran = migrate().await;
+    has(&ran.stderr, &["0% copying messages", "100% recording the version"]);
+    has(&ran.ok(), &["are current"]);
+}
+
+#[tokio::test]
 async fn the_schema_and_completions_need_no_database() {
     assert_eq!(run(&mut program("migrate --print")).await.ok(), reliable_mq::INIT_SQL);
+    assert_eq!(
+        run(&mut program("migrate --print --upgrade")).await.ok(),
+        reliable_mq::upgrade_sql()
+    );
     for shell in ["bash", "zsh", "fish"] {
         has(&run(program("completions").arg(shell)).await.ok(), &["remove-group", "dry-run"]);
     }

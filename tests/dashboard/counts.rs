@@ -85,8 +85,8 @@ async fn a_flood_hides_no_older_error_and_a_replay_counts_in_no_other_group() {
     site.db.plant_dead(1500, "1", "'the older error'").await;
     site.db.plant_dead(2100, "1", "'the newer error'").await;
     site.db.plant_dead(9, "n + 2", "'elsewhere'").await;
-    let columns = "topic, payload, status, stage, group_id, ordering_key";
-    site.db.plant(4, columns, "'jobs', n, 2, 2, 2, 'k'").await;
+    let columns = "topic, payload, status, group_id, ordering_key";
+    site.db.plant(4, columns, "'jobs', n, 2, 2, 'k'").await;
 
     let browser = Browser::signed_in(&site).await;
     browser.click("Dead letters").await;

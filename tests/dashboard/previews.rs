@@ -55,7 +55,7 @@ async fn a_close_that_cannot_work_says_why_and_offers_what_does() {
     browser.click("Close for all groups instead").await;
     browser.see("h1", "Close 25 messages?").await;
     // Someone else is quicker, so nothing is left, and that is no success.
-    site.db.run("UPDATE mq_message SET status = 4").await;
+    site.db.run("UPDATE mq_message SET status = 4, state = 23").await;
     browser.submit("reason", "the sale is off").await;
     browser.see("#notice.warn", "Closed 0 messages.").await;
     browser.assert_quiet().await;
@@ -65,8 +65,8 @@ async fn a_close_that_cannot_work_says_why_and_offers_what_does() {
 async fn a_replay_takes_the_range_that_the_fields_show() {
     let site = Site::new().await;
     site.queue.declare(&JOBS, ["g"]).await.unwrap();
-    let columns = "topic, payload, status, stage, group_id, created_at";
-    site.db.plant(10, columns, "'jobs', n, 2, 2, 1, '2020-01-01' + INTERVAL n DAY").await;
+    let columns = "topic, payload, status, group_id, created_at";
+    site.db.plant(10, columns, "'jobs', n, 2, 1, '2020-01-01' + INTERVAL n DAY").await;
     let browser = Browser::signed_in(&site).await;
     browser.open(&site.at("/messages?status=done")).await;
     browser.see("#hint", "To replay").await;

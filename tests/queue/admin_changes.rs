@@ -18,8 +18,7 @@ async fn each_status_allows_only_its_own_changes() {
         [("resend", [0, 1, 2, 0, 0]), ("close", [4, 1, 2, 4, 4]), ("replay", [0, 1, 0, 3, 4])]
     {
         db.run("DELETE FROM mq_message").await;
-        db.plant(5, "id, topic, payload, group_id, stage, status", "n + 1, 'jobs', n, 1, 2, n")
-            .await;
+        db.plant(5, "id, topic, payload, group_id, status", "n + 1, 'jobs', n, 1, n").await;
         for (id, status) in (1..).zip(after) {
             let result = match action {
                 "resend" => admin.resend(id, &by()).await,

@@ -53,13 +53,17 @@ async fn a_list_by_status_keeps_messages_that_move_within_it() {
     queue.declare(&JOBS, ["g"]).await.unwrap();
     // A reschedule, a callback that ends, and an ordering key that is passed on.
     for (status, planted, moved) in [
-        (Status::Pending, "0, 0, 0", "execute_at = execute_at + INTERVAL id % 7 HOUR"),
-        (Status::Dead, "3, 1, 0", "callbacks_left = 0, updated_at = UTC_TIMESTAMP(6)"),
-        (Status::Done, "2, 0, 1", "holds_key = 0"),
+        (Status::Pending, "0, 0, 0", state::due("execute_at + INTERVAL id % 7 HOUR")),
+        (
+            Status::Dead,
+            "3, 1, 0",
+            format!("state = {}, {}", state::DEAD, state::ended("UTC_TIMESTAMP(6)")),
+        ),
+        (Status::Done, "2, 0, 1", format!("state = {}", state::DONE)),
     ] {
         db.run("DELETE FROM mq_message").await;
-        let columns = "topic, payload, group_id, stage, status, callbacks_left, holds_key";
-        db.plant(180, columns, &format!("'jobs', n, 1, 2, {planted}")).await;
+        let columns = "topic, payload, group_id, status, callbacks_left, holds_key";
+        db.plant(180, columns, &format!("'jobs', n, 1, {planted}")).await;
         let shuffle = async || db.run(format!("UPDATE mq_message SET {moved}")).await;
         let listed = ids(&queue.admin(), &Filter::new().status(status), shuffle).await;
         assert_eq!(listed, db.numbers("SELECT id FROM mq_message ORDER BY id").await, "{status}");
@@ -87,28 +91,32 @@ async fn each_count_has_a_filter_that_finds_exactly_its_messages() {
     queue.declare(&JOBS, ["a", "b"]).await.unwrap();
     // Rows for every lane. `@` stands for one group or the other.
     let columns =
-        "topic, payload, status, stage, group_id, ordering_key, holds_key, callbacks_left";
+        "topic, payload, status, state, group_id, ordering_key, holds_key, callbacks_left";
     let rows = [
-        "0, 0, 0, NULL, 0, 0",
-        "0, 0, 0, 'k', 0, 0",
-        "0, 2, @, NULL, 0, 0",
-        "0, 3, @, NULL, 0, 0",
-        "0, 2, @, 'k', 0, 0",
-        "0, 2, @, 'k', 1, 0",
+        "0, 2, 0, NULL, 0, 0",
+        "0, 4, 0, 'k', 0, 0",
+        "0, 7, @, NULL, 0, 0",
+        "0, 9, @, NULL, 0, 0",
+        "0, 10, @, NULL, 0, 0",
         "0, 4, @, 'k', 0, 0",
-        "1, 2, @, NULL, 0, 0",
-        "1, 5, @, NULL, 0, 0",
-        "2, 2, @, 'k', 1, 0",
-        "3, 2, @, NULL, 0, 0",
-        "3, 2, @, NULL, 0, 1",
-        "3, 5, @, NULL, 0, 1",
-        "3, 7, @, 'k', 1, 0",
+        "0, 7, @, 'k', 1, 0",
+        "0, 5, @, 'k', 0, 0",
+        "1, 11, @, NULL, 0, 0",
+        "2, 12, @, 'k', 1, 0",
+        "3, 21, @, NULL, 0, 0",
+        "3, 22, @, NULL, 0, 0",
+        "3, 13, @, NULL, 0, 1",
+        "3, 14, @, NULL, 0, 1",
+        "3, 12, @, 'k', 1, 0",
     ];
     for row in rows {
         db.plant(7, columns, &format!("'jobs', n, {}", row.replace('@', "IF(n < 2, 1, 2)"))).await;
     }
-    db.run("UPDATE mq_message SET execute_at = '2999-01-01' WHERE status = 0 AND payload % 3 = 0")
-        .await;
+    db.run(format!(
+        "UPDATE mq_message SET {} WHERE status = 0 AND payload % 3 = 0",
+        state::due("'2999-01-01'")
+    ))
+    .await;
 
     let admin = queue.admin();
     for stats in admin.stats().await.unwrap() {
@@ -129,7 +137,7 @@ async fn each_count_has_a_filter_that_finds_exactly_its_messages() {
         }
     }
     let closed = admin.close(Filter::new().group("a").phase(Phase::Blocked), &by()).await.unwrap();
-    assert_eq!((closed.changed, db.count("status = 4 AND stage = 4").await), (2, 2));
+    assert_eq!((closed.changed, db.count("status = 4").await), (2, 2));
 }
 
 #[tokio::test]

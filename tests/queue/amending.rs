@@ -33,7 +33,7 @@ async fn a_cancel_holds_for_all_groups_if_it_commits_and_frees_the_key() {
 
     let again = send_all(&queue, [timer(0), timer(1), timer(2)]).await;
     assert_eq!(again.iter().map(|sent| sent.duplicate).collect::<Vec<_>>(), [false, false, true]);
-    db.run("UPDATE mq_message SET execute_at = UTC_TIMESTAMP()").await;
+    db.run(format!("UPDATE mq_message SET {}", state::due("UTC_TIMESTAMP()"))).await;
     db.wait_status(DONE, 6).await;
     assert_eq!(logs.map(|log| log.sorted()), [range(3), range(3)]);
 }

@@ -14,7 +14,7 @@ const ALL: u64 = WARM_UP + BATCH;
 /// An instance that cannot write brief claims out, until its proxy is told `up`.
 async fn hindered(db: &Db) -> (Queue, Proxy) {
     let proxy = Proxy::to(db).await;
-    proxy.rule(|sql| sql.contains("claimed_at <").then_some(Fault::Error(1205)));
+    proxy.rule(|sql| sql.contains("mq:lasting").then_some(Fault::Error(1205)));
     let queue = db.queue_on(proxy.pool.clone(), |config| config.stuck_timeout = ms(3000)).await;
     (queue, proxy)
 }
@@ -121,8 +121,9 @@ async fn a_locked_row_of_a_brief_claim_stays_claimed_until_it_can_be_settled() {
     lock.bind(id).execute(&mut *locker).await.unwrap();
     gate.cancel();
     proxy.up();
-    wait_for(1, async || db.number("SELECT COUNT(*) FROM mq_claim").await).await;
     db.round_trip(&queue).await;
+    assert_eq!(db.count("topic = 'jobs' AND status = 2").await, ALL - 1);
+    assert_eq!(db.number("SELECT SUM(unwritten) FROM mq_claim").await, 1);
 
     locker.rollback().await.unwrap();
     db.wait_count("topic = 'jobs' AND status = 2", ALL).await;
@@ -182,7 +183,7 @@ async fn every_ending_works_within_a_brief_claim() {
     seen.reach(ALL as usize - 1).await;
     assert_eq!((db.effects().await, db.count("retry_count > 0").await), (vec![SLOW + 2], 1));
     let mut claims =
-        proxy.take_statements().into_iter().filter(|sql| sql.starts_with("INSERT INTO mq_claim"));
+        proxy.take_statements().into_iter().filter(|sql| sql.contains("INSERT INTO mq_claim"));
     assert!(claims.next_back().unwrap().contains(&format!(",{BATCH}]]")));
 }
 

@@ -173,7 +173,7 @@ async fn planted_nonsense_stops_no_healthy_message() {
             ('jobs', '1', 0, 0, '{\"broken', '{}', DEFAULT),
             ('jobs', '2', 0, 0, NULL, NULL, '0000-00-00'),
             ('jobs', '3', 0, 0, NULL, NULL, '1000-01-01');
-            INSERT INTO mq_message (topic, payload, status, updated_at) VALUES ('jobs', '4', 1, '2020-01-01')",
+            INSERT INTO mq_message (topic, payload, owner, token) VALUES ('jobs', '4', 1, 1)",
         )
         .await
         .unwrap();
@@ -259,9 +259,9 @@ async fn claims_and_lists_read_few_rows_though_statistics_froze_on_an_empty_tabl
     // Run again where the rows that each reads can be counted.
     let mut statements = proxy.take_statements();
     statements.retain(|sql| sql.contains("mq_message") && !sql.contains('?'));
-    assert!(statements.iter().any(|sql| sql.contains("status = 2")));
+    assert!(statements.iter().any(|sql| sql.contains("mq:settle")));
     let batch_size = |sql: &str| {
-        let (_, limit) = sql.split_once("ORDER BY lane_at, id LIMIT ")?;
+        let (_, limit) = sql.split_once("ORDER BY sort_key, id LIMIT ")?;
         limit.split_once("; SELECT")?.0.parse::<u64>().ok()
     };
     assert!(statements.iter().any(|sql| batch_size(sql).is_some()));

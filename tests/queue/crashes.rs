@@ -113,9 +113,9 @@ async fn under_kill_9_every_group_gets_every_effect_once_and_in_order() {
         let victim = [0, 1, 2, 0, 3, 4, 2, 5][round];
         workers[victim].1 = Worker::start(&db, &script(workers[victim].0));
     }
-    // By lane, so that a failure tells a slow machine from a dead holder or a stalled key.
-    let lanes = "SELECT lane FROM mq_message WHERE status <> 2 ORDER BY lane";
-    wait_for(vec![], async || db.numbers(lanes).await).await;
+    // By state, so that a failure tells a slow machine from a dead holder or a stalled key.
+    let states = "SELECT state FROM mq_message WHERE status <> 2 ORDER BY state";
+    wait_for(vec![], async || db.numbers(states).await).await;
 
     for (group, since) in joined {
         let effects =
@@ -141,8 +141,8 @@ async fn under_kill_9_every_group_gets_every_effect_once_and_in_order() {
 async fn a_callback_that_kills_its_process_does_not_use_up_its_neighbours_chances() {
     let db = Db::new().await;
     db.queue().await.declare(&JOBS, [DEFAULT_GROUP]).await.unwrap();
-    let columns = "topic, payload, status, group_id, stage, callbacks_left, crash_count";
-    db.plant(3, columns, "'jobs', n, 3, 1, 2, 10, 4").await;
+    let columns = "topic, payload, status, group_id, callbacks_left, crash_count";
+    db.plant(3, columns, "'jobs', n, 3, 1, 10, 4").await;
     let mut worker = Worker::start(&db, &Script { die_in_callback: true, ..Script::new(3) });
     wait_for(true, async || worker.has_exited()).await;
 

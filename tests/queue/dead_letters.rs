@@ -100,8 +100,8 @@ async fn no_callback_starts_while_its_group_is_paused() {
     queue.declare(&JOBS, [DEFAULT_GROUP]).await.unwrap();
     let by = admin::By::new("a test", "a pause");
     queue.admin().pause("jobs", None, &by).await.unwrap();
-    let columns = "topic, payload, status, group_id, stage, callbacks_left";
-    db.plant(3, columns, "'jobs', n, 3, 1, 2, 10").await;
+    let columns = "topic, payload, status, group_id, callbacks_left";
+    db.plant(3, columns, "'jobs', n, 3, 1, 10").await;
     record(queue.subscribe(&JOBS).on_dead_letter(|dead| async move { log.push(dead.id) })).await;
     db.round_trip(&queue).await;
     assert_eq!(seen.len(), 0);

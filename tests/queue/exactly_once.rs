@@ -163,7 +163,7 @@ async fn a_handler_commits_though_its_row_was_moved_after_its_snapshot() {
         let mut tx = message.begin().await?;
         let _ = tx.execute("SET innodb_snapshot_isolation = ON").await;
         tx.execute("SELECT COUNT(*) FROM mq_message").await?;
-        pool.execute("UPDATE mq_message SET stage = 5, updated_at = UTC_TIMESTAMP(6)").await?;
+        pool.execute("UPDATE mq_message SET updated_at = UTC_TIMESTAMP(6)").await?;
         Ok(tx.commit().await?)
     };
     queue.subscribe(&JOBS).max_retries(0).handle(handler).await.unwrap();

@@ -104,7 +104,8 @@ async fn a_delayed_message_reaches_a_group_added_while_it_waits() {
     send_all(&queue, [Outgoing::new(&1).delay(HOUR)]).await;
     db.round_trip(&queue).await;
     let second = record(queue.subscribe(&JOBS).group("second")).await;
-    db.run("UPDATE mq_message SET execute_at = UTC_TIMESTAMP() WHERE topic = 'jobs'").await;
+    db.run(format!("UPDATE mq_message SET {} WHERE topic = 'jobs'", state::due("UTC_TIMESTAMP()")))
+        .await;
     assert_eq!((first.take(1).await, second.take(1).await), (vec![1], vec![1]));
 }
 

@@ -43,7 +43,7 @@ async fn a_reset_or_one_subscriptions_claim_that_always_fails_is_unhealthy() {
     .await;
     let queue = db.queue_with(|config| config.stuck_timeout = ms(1500)).await;
     record(queue.subscribe(&JOBS)).await;
-    db.plant(1, "topic, payload, status, stage, owner, group_id", "'jobs', 7, 1, 5, 1, 1").await;
+    db.plant(1, "topic, payload, status, owner, group_id", "'jobs', 7, 1, 1, 1").await;
     wait_for(vec!["stuck-message reset"], async || failing(&queue).await).await;
 
     send(&queue, 1).await;

@@ -108,6 +108,6 @@ async fn the_messages_of_a_silent_instance_are_taken_though_the_clock_calls_it_l
         VALUES (1, 'gone', 1, '', '[1]', UTC_TIMESTAMP() + INTERVAL 1 HOUR)",
     )
     .await;
-    db.plant(1, "topic, payload, status, stage, owner, group_id", "'jobs', 7, 1, 5, 1, 1").await;
+    db.plant(1, "topic, payload, status, owner, group_id", "'jobs', 7, 1, 1, 1").await;
     assert_eq!(record(queue.subscribe(&JOBS)).await.take(1).await, [7]);
 }

@@ -91,12 +91,13 @@ async fn a_claim_keeps_no_lock_on_the_rows_that_it_passes_over() {
 
     // The claim of the one free message stays open.
     let proxy = Proxy::to(&db).await;
-    let stalled = proxy.once("SET owner", Fault::Swallow);
+    let stalled = proxy.once("mq:claim", Fault::Swallow);
     let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
     let seen = record(queue.subscribe(&JOBS)).await;
     in_time(stalled.cancelled()).await;
-    let postpone = "UPDATE mq_message SET execute_at = '2100-01-01' WHERE id = 1 AND copy = 0";
-    locker.execute(postpone).await.unwrap();
+    let postpone =
+        format!("UPDATE mq_message SET {} WHERE id = 1 AND copy = 0", state::due("'2100-01-01'"));
+    locker.execute(sqlx::AssertSqlSafe(postpone)).await.unwrap();
     locker.commit().await.unwrap();
     proxy.down();
     proxy.up();

@@ -85,11 +85,7 @@ async fn a_dead_letter_holds_its_key_until_it_is_resent_closed_or_deleted() {
     let db = Db::new().await;
     let queue = db.queue_with(|config| config.purge_interval = ms(50)).await;
     let seen = die_on_one(queue.subscribe(&JOBS)).await;
-    for release in [
-        "UPDATE mq_message SET status = 0, payload = '0' WHERE status = 3",
-        "UPDATE mq_message SET status = 4 WHERE status = 3",
-        "DELETE FROM mq_message WHERE status = 3",
-    ] {
+    for release in ["resend", "close", "delete"] {
         // Keys with the same CRC-32, so the free one must not be given the other's next message.
         let (held, free) = ("plumless", "buckeroo");
         send_all(
@@ -101,7 +97,14 @@ async fn a_dead_letter_holds_its_key_until_it_is_resent_closed_or_deleted() {
         db.round_trip(&queue).await;
         assert_eq!(seen.sorted(), [1, 10, 11]);
 
-        db.run(release).await;
+        let (dead, by) =
+            (admin::Filter::new().status(admin::Status::Dead), admin::By::new("a", "b"));
+        db.run("UPDATE mq_message SET payload = '0' WHERE status = 3").await;
+        match release {
+            "resend" => drop(queue.admin().resend(dead, &by).await.unwrap()),
+            "close" => drop(queue.admin().close(dead, &by).await.unwrap()),
+            _ => db.run("DELETE FROM mq_message WHERE status = 3").await,
+        }
         db.wait_count("status < 2", 0).await;
         assert_eq!(seen.take(4).await.last(), Some(&2));
     }
@@ -145,8 +148,10 @@ async fn messages_behind_a_stalled_key_leave_the_scans_way() {
     let seen = die_on_one(queue.subscribe(&JOBS)).await;
     send_all(&queue, [ordered(0, "free"), ordered(0, "free")]).await;
     db.wait_status(DONE, 2).await;
+    db.wait_status(DEAD, 1).await;
     assert_eq!(seen.sorted(), [0, 0, 1]);
-    assert_eq!(db.count("lane % 16 = 4").await, stalled - 1);
+    assert_eq!(db.count("status = 0").await, stalled - 1);
+    db.wait_count(&format!("state = {}", state::BLOCKED), stalled - 1).await;
 }
 
 #[tokio::test]

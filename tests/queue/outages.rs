@@ -38,8 +38,8 @@ async fn every_loop_carries_on(fault: Fault) {
     db.plant(39, "topic, payload", "'other', n").await;
     // Claimed by an instance that is gone, so only the stuck-message reset can bring it back.
     let in_c = "(SELECT id FROM mq_group WHERE name = 'c')";
-    let columns = "topic, payload, status, stage, owner, group_id";
-    db.plant(1, columns, &format!("'other', 39, 1, 5, 1, {in_c}")).await;
+    let columns = "topic, payload, status, owner, group_id";
+    db.plant(1, columns, &format!("'other', 39, 1, 1, {in_c}")).await;
     wait_for((3, 3), async || {
         (db.count("topic <> 'ticks'").await, db.count("status = 3 AND callbacks_left = 0").await)
     })
@@ -87,10 +87,10 @@ async fn a_lost_or_unanswered_claim_or_settle_repeats_no_handler() {
     let queue = db.queue_on(proxy.pool.clone(), quick).await;
     let seen = record(queue.subscribe(&JOBS)).await;
     let cases = [
-        ("SET owner", Fault::LoseReply),
-        ("SET status = 2", Fault::LoseReply),
-        ("SET status = 2", Fault::Drop),
-        ("SET status = 2", Fault::Swallow),
+        ("mq:claim", Fault::LoseReply),
+        ("mq:settle", Fault::LoseReply),
+        ("mq:settle", Fault::Drop),
+        ("mq:settle", Fault::Swallow),
     ];
     for (n, (statement, fault)) in (0..).zip(cases) {
         let hit = proxy.once(statement, fault);
@@ -238,7 +238,7 @@ async fn a_claim_whose_reply_was_lost_is_released_after_its_subscription_has_end
     let db = Db::new().await;
     let proxy = Proxy::to(&db).await;
     let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
-    proxy.rule(|sql| sql.contains("SET owner").then_some(Fault::LoseReply));
+    proxy.rule(|sql| sql.contains("mq:claim").then_some(Fault::LoseReply));
     record(queue.subscribe(&JOBS)).await;
     db.plant(1, "topic, payload", "'jobs', n").await;
     db.wait_status(RUNNING, 1).await;

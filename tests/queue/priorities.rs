@@ -105,8 +105,8 @@ async fn an_expired_message_is_closed_for_every_group_and_can_be_resent() {
     assert_eq!(early.take(3).await, range(3));
     db.wait_status(DONE, 3).await;
 
-    db.run("UPDATE mq_message SET expires_at = UTC_TIMESTAMP(6) WHERE id = 1 AND copy > 0").await;
-    db.run("UPDATE mq_message SET expires_at = UTC_TIMESTAMP(6) WHERE id = 2 AND copy > 0").await;
+    db.run("UPDATE mq_message SET expires_at = UTC_TIMESTAMP(6) WHERE id = 1 AND copy <> 0").await;
+    db.run("UPDATE mq_message SET expires_at = UTC_TIMESTAMP(6) WHERE id = 2 AND copy <> 0").await;
     let late = record(queue.subscribe(&JOBS).group("late")).await;
     assert_eq!(late.take(1).await, [2]);
     db.wait_count("status = 4 AND failures LIKE '%expired%'", 3).await;

@@ -20,14 +20,10 @@ async fn purged_once(db: &Db, queue: &Queue) {
 async fn by_default_done_and_closed_go_after_a_week_and_nothing_else_does() {
     let db = Db::new().await;
     db.queue().await.declare(&JOBS, ["g"]).await.unwrap();
-    let columns = "topic, payload, group_id, stage, status, updated_at, execute_at";
-    db.plant(5, columns, &format!("'jobs', 'old', 1, 2, n, {OLD}, {OLD}")).await;
-    db.plant(
-        5,
-        columns,
-        &format!("'jobs', 'new', 1, 2, n, UTC_TIMESTAMP() - INTERVAL 6 DAY, {OLD}"),
-    )
-    .await;
+    let columns = "topic, payload, group_id, status, updated_at, execute_at";
+    db.plant(5, columns, &format!("'jobs', 'old', 1, n, {OLD}, {OLD}")).await;
+    db.plant(5, columns, &format!("'jobs', 'new', 1, n, UTC_TIMESTAMP() - INTERVAL 6 DAY, {OLD}"))
+        .await;
     db.queue().await;
     db.wait_count("TRUE", 8).await;
     assert_eq!(
@@ -44,7 +40,7 @@ async fn a_process_on_defaults_never_purges_what_another_keeps() {
     send(&keeper, 1).await;
     db.wait_status(DONE, 1).await;
     keeper.shutdown().await;
-    db.run(format!("UPDATE mq_message SET updated_at = {OLD}")).await;
+    db.run(format!("UPDATE mq_message SET {}", state::ended(OLD))).await;
 
     let on_defaults = db.queue_with(eager).await;
     record(on_defaults.subscribe(&JOBS)).await;
@@ -68,7 +64,7 @@ async fn a_purge_that_is_cut_off_keeps_its_progress_and_senders_notice_nothing()
 
     let (proxy, mut deletes) = (Proxy::to(&db).await, 0);
     proxy.rule(move |sql| {
-        deletes += usize::from(sql.starts_with("DELETE m"));
+        deletes += usize::from(sql.contains("mq:purge"));
         (deletes > 3).then_some(Fault::Drop)
     });
     db.queue_on(proxy.pool.clone(), eager).await;
@@ -79,7 +75,7 @@ async fn a_purge_that_is_cut_off_keeps_its_progress_and_senders_notice_nothing()
     wait_for(0, async || {
         send(&sender, 3).await;
         sent += 1;
-        db.count("topic = 'jobs' AND lane = 2147483648 + 8").await
+        db.count("topic = 'jobs' AND status = 2").await
     })
     .await;
     open.commit().await.unwrap();

@@ -10,7 +10,9 @@ async fn first_ticks(db: &Db, count: u64) -> String {
     // This time is sent as a tick whatever the rule, so the first message is left out.
     db.run("UPDATE mq_schedule SET next_at = '2020-12-31 23:59:59'").await;
     wait_for(true, async || db.count("TRUE").await > count).await;
-    let sql = format!("SELECT lane_at DIV 1000000 FROM mq_message ORDER BY id LIMIT 1, {count}");
+    let sql = format!(
+        "SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', execute_at) DIV 1000000 FROM mq_message ORDER BY id LIMIT 1, {count}"
+    );
     let text =
         |second| format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(second));
     let ticks = db.numbers(sql).await.into_iter().map(|tick| text(tick).to_string()[8..16].into());

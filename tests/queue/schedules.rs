@@ -5,7 +5,7 @@ use crate::support::*;
 
 /// The due time of each message, in milliseconds.
 pub(crate) async fn ticks(db: &Db) -> Vec<u64> {
-    db.numbers("SELECT lane_at DIV 1000 FROM mq_message WHERE topic = 'other' ORDER BY id").await
+    db.numbers("SELECT sort_key DIV 1000 FROM mq_message WHERE topic = 'other' ORDER BY id").await
 }
 
 pub(crate) async fn more_ticks(db: &Db, count: usize) {

@@ -132,7 +132,7 @@ async fn the_hook_hands_the_payload_over_in_memory() {
     // With the scan silenced, only the channel can deliver.
     let (silenced, refusal) = Log::pair();
     proxy.rule(move |sql| {
-        sql.contains(" lane_at + ")
+        sql.contains("mq:scan")
             .then(|| refusal.push(0).map_or(Fault::Drop, |()| Fault::Error(1205)))
     });
     silenced.reach(2).await;

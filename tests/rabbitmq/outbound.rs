@@ -65,7 +65,8 @@ async fn the_default_policy_waits_five_times_and_then_gives_up() {
         let seconds =
             db.number("SELECT TIMESTAMPDIFF(SECOND, updated_at, execute_at) FROM mq_message").await;
         assert!((minutes * 40..=minutes * 60).contains(&seconds), "retry {retry}: {seconds}");
-        db.run("UPDATE mq_message SET execute_at = updated_at").await;
+        db.run(format!("UPDATE mq_message SET {} WHERE status = 0", state::due("updated_at")))
+            .await;
     }
     assert!(reach(&forwarder, id, JourneyStatus::Dead).await.reason.unwrap().contains("NO_ROUTE"));
 }

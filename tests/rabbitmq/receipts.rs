@@ -223,11 +223,15 @@ async fn a_resend_waits_for_a_settle_that_the_receipt_has_outrun() {
     reach(&forwarder, id, Sent).await;
     db.run("UPDATE mq_journey SET state = 3, overdue_at = UTC_TIMESTAMP(6) + INTERVAL 1 HOUR")
         .await;
-    db.run("UPDATE mq_message SET status = 0, execute_at = execute_at + INTERVAL 1 HOUR").await;
+    db.run(format!(
+        "UPDATE mq_message SET status = 0, state = 7, {}",
+        state::due("execute_at + INTERVAL 1 HOUR")
+    ))
+    .await;
 
     let settle = async {
         sleep(ms(1000)).await;
-        db.run(format!("UPDATE mq_message SET status = 2 WHERE id = {id}")).await;
+        db.run(format!("UPDATE mq_message SET status = 2, state = 20 WHERE id = {id}")).await;
     };
     let by = by();
     let (resent, ()) = tokio::join!(forwarder.resend(id, &by), settle);

@@ -83,7 +83,7 @@ async fn steps_either_way_give_a_schedule_no_wrong_lost_or_doubled_tick() {
         let before = db.count("TRUE").await;
         wait_for(true, async || db.count("TRUE").await > before + 5).await;
     }
-    let ticks = db.numbers("SELECT lane_at DIV 1000 FROM mq_message ORDER BY id").await;
+    let ticks = db.numbers("SELECT sort_key DIV 1000 FROM mq_message ORDER BY id").await;
     assert!(
         ticks.len() > 200 && ticks.windows(2).all(|pair| pair[1] == pair[0] + 100),
         "{ticks:?}"

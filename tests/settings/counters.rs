@@ -86,7 +86,7 @@ async fn an_old_snapshot_adds_nothing_to_what_a_claim_or_a_settle_reads() {
     statements.retain(|sql| sql.contains("mq_message") && !sql.contains('?'));
     statements.sort();
     statements.dedup();
-    for kind in ["FOR UPDATE SKIP LOCKED", "SET owner", "SET status = 2"] {
+    for kind in ["FOR UPDATE SKIP LOCKED", "mq:claim", "mq:settle"] {
         assert!(statements.iter().any(|sql| sql.contains(kind)), "{kind}");
     }
     let mut conn = db.pool.acquire().await.unwrap();
@@ -97,7 +97,7 @@ async fn an_old_snapshot_adds_nothing_to_what_a_claim_or_a_settle_reads() {
     }
 
     // The dead entries are there, and this measure sees them.
-    let from_head = format!("SELECT id FROM mq_message WHERE topic = '{topic}' AND lane = 0");
+    let from_head = format!("SELECT id FROM mq_message WHERE topic = '{topic}' AND state = 2");
     let pages = pages_read(&mut conn, &from_head, 0).await;
     assert!(pages > MOST_PAGES * 2, "{pages} pages");
     assert!(snapshot.fetch_all("SELECT id FROM mq_message").await.unwrap().is_empty());

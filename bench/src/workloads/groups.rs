@@ -1,4 +1,4 @@
-//! A drain in which each of three groups gets every message. Making the copies is on the clock.
+//! A drain in which each group gets every message. Making the copies is on the clock.
 
 use anyhow::Result;
 
@@ -8,24 +8,24 @@ use crate::figures::{Figures, rate};
 use crate::tally::Tally;
 use crate::trial::Trial;
 
-const GROUPS: [&str; 3] = ["points", "email", "audit"];
-
 pub fn workload() -> Workload {
-    Workload::new("groups", "a drain by three groups", 100_000)
-        .with(Contender::new("three-groups", run).versus("drain", 0.5))
+    Workload::new("groups", "a drain by three groups, and by 200", 100_000)
+        .with(Contender::new("three-groups", |trial| run(trial, 3)).versus("drain", 0.6))
+        .with(Contender::new("200-groups", |trial| run(trial, 200)).versus("drain", 0.5).share(100))
         .with(drain::plain("drain"))
 }
 
-async fn run(trial: Trial) -> Result<Figures> {
+async fn run(trial: Trial, groups: usize) -> Result<Figures> {
     let messages = trial.size.messages;
-    let deliveries = messages * GROUPS.len();
+    let deliveries = messages * groups;
+    let names: Vec<_> = (0..groups).map(|index| format!("group-{index}")).collect();
     let library = Library::open(&trial.database).await?;
-    library.queue.declare(&TOPIC, GROUPS).await?;
+    library.queue.declare(&TOPIC, names.iter().map(String::as_str)).await?;
     trial.fill(&library).await?;
 
     let tally = Tally::new(deliveries);
     let clock = trial.start_clock().await?;
-    for (index, group) in GROUPS.into_iter().enumerate() {
+    for (index, group) in names.into_iter().enumerate() {
         let tally = tally.clone();
         library
             .queue

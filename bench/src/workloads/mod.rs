@@ -19,6 +19,7 @@ mod latency;
 mod lateness;
 mod limits;
 pub mod memory;
+pub mod neighbours;
 mod network;
 mod ordered;
 mod payloads;
@@ -87,6 +88,7 @@ fn wide() -> Vec<Workload> {
         purge::beside_drain(),
         drain::large(),
         snapshot::workload(),
+        neighbours::workload(),
         cli::send(),
         cli::admin(),
         dashboard::workload(),

@@ -11,7 +11,7 @@ use crate::headers::STAND_IN;
 use crate::limits::KEY_BYTES;
 use crate::rabbitmq::outbound::wire::ORDERING_KEY;
 use crate::rabbitmq::shared::Shared;
-use crate::store::Received;
+use crate::store::bridge::Received;
 use crate::{Error, Headers, Outgoing, Raw, Sent, Topic};
 
 pub(super) struct Batch<'a> {

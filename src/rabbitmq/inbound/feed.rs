@@ -15,7 +15,7 @@ use crate::rabbitmq::outbound::wire::check_short;
 use crate::rabbitmq::receipts::receipt::Request;
 use crate::rabbitmq::receipts::report;
 use crate::rabbitmq::shared::Shared;
-use crate::store::{FeedWrites, TopicGroup};
+use crate::store::bridge::{FeedWrites, TopicGroup};
 use crate::{Error, Raw, Sent, Topic};
 
 /// The options for feeding a broker queue into a topic. `.await` it.

@@ -14,7 +14,7 @@ use crate::limits::KEY_BYTES;
 use crate::rabbitmq::connection::repair::hex;
 use crate::rabbitmq::outbound::wire::{self, ORDERING_KEY, ORIGIN, SEND_ID, SENT_AT};
 use crate::rabbitmq::receipts::receipt::RECEIPT_ID;
-use crate::store::Received;
+use crate::store::bridge::Received;
 
 /// The deduplication keys of a delivery that has a message id.
 #[derive(Debug)]

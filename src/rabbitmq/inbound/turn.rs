@@ -18,7 +18,8 @@ use crate::failure::describe;
 use crate::rabbitmq::connection::broker::ask;
 use crate::rabbitmq::link::Link;
 use crate::rabbitmq::shared::Shared;
-use crate::store::{self, ActiveFeed, FeedRow, FeedWrites};
+use crate::store;
+use crate::store::bridge::{ActiveFeed, FeedRow, FeedWrites};
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 const STANDBY_INTERVAL: Duration = Duration::from_millis(250);

@@ -17,7 +17,7 @@ use crate::failure::Kind;
 use crate::rabbitmq::receipts::track;
 use crate::rabbitmq::shared::{BATCH, Shared};
 use crate::rabbitmq::{Forwarder, Receipts};
-use crate::store::TopicGroup;
+use crate::store::bridge::TopicGroup;
 use crate::{Decode, Encode, Error, Failure, Message, Raw, Retry, SubscribeBuilder};
 
 type Options = Box<dyn FnOnce(SubscribeBuilder<Raw>) -> SubscribeBuilder<Raw> + Send>;

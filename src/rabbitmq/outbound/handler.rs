@@ -10,7 +10,7 @@ use super::wire::{self, Publication, short};
 use crate::rabbitmq::Receipts;
 use crate::rabbitmq::receipts::receipt;
 use crate::rabbitmq::shared::Shared;
-use crate::store::{ForwardPlan, Forwarded, TopicGroup};
+use crate::store::bridge::{ForwardPlan, Forwarded, TopicGroup};
 use crate::{Failure, Message, Raw};
 
 pub(super) type Derive<T> = Box<dyn Fn(&Message<Raw>) -> Result<T, Failure> + Send + Sync>;

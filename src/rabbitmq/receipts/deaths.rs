@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 
-use crate::store::Forwarded;
+use crate::store::bridge::Forwarded;
 
 /// The deaths since the last line: how many, and the id and reason of the first.
 #[derive(Default)]

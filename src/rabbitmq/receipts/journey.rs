@@ -10,7 +10,7 @@ use crate::admin::{By, Filter, GroupState, MessageInfo, Status};
 use crate::limits::check_count;
 use crate::rabbitmq::link::Link;
 use crate::rabbitmq::shared::Shared;
-use crate::store::{Forwarded, State, TopicGroup};
+use crate::store::bridge::{Forwarded, State, TopicGroup};
 
 /// A change waits a moment for a message that is locked or being published.
 const ATTEMPTS: u32 = 5;

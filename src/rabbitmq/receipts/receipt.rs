@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use crate::rabbitmq::connection::repair::hex;
 use crate::rabbitmq::inbound::delivery::{field, header, text};
 use crate::rabbitmq::outbound::wire::{Publication, set};
-use crate::store::{Forwarded, IncomingReceipt, JourneyId, ReceiptRequest};
+use crate::store::bridge::{Forwarded, IncomingReceipt, JourneyId, ReceiptRequest};
 use crate::time::Micros;
 use crate::{Failure, Sent};
 

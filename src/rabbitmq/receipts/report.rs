@@ -14,7 +14,7 @@ use crate::rabbitmq::outbound::batch::{BatchPublisher, Routes};
 use crate::rabbitmq::outbound::wire::{self, JSON, Publication, short};
 use crate::rabbitmq::poll::{self, Poll};
 use crate::rabbitmq::shared::{BATCH, HANDLER_TIMEOUT, Shared};
-use crate::store::OwedReceipt;
+use crate::store::bridge::OwedReceipt;
 use crate::{Error, Failure, Message, Raw};
 
 const INTERVAL: Duration = Duration::from_millis(200);

@@ -17,7 +17,7 @@ use crate::rabbitmq::link::Link;
 use crate::rabbitmq::outbound::wire::{Publication, check_short};
 use crate::rabbitmq::poll::{self, Poll};
 use crate::rabbitmq::shared::Shared;
-use crate::store::{ForwardPlan, Forwarded, IncomingReceipt, JourneyId, TopicGroup};
+use crate::store::bridge::{ForwardPlan, Forwarded, IncomingReceipt, JourneyId, TopicGroup};
 use crate::{Error, Topic};
 
 const SHORTEST_CHASE_INTERVAL: Duration = Duration::from_millis(50);

@@ -6,7 +6,7 @@ use super::columns::in_lane;
 use super::walk::{STEP_ROWS, Seen, Walk};
 use crate::records::Cursor;
 use crate::store::sql::join;
-use crate::store::{Kind, Lane, Result, Store};
+use crate::store::{Lane, Result, State, Store};
 
 /// Each lane gives a whole stride, so this bounds the memory when many are deep.
 const ROWS_PER_STATEMENT: usize = 100_000;
@@ -18,13 +18,13 @@ impl Store {
         walk.stride = walk.stride.min(STEP_ROWS / lanes.len().max(1)).max(wanted + 1);
         let (stride, columns) = (walk.stride, walk.columns());
         let Cursor { at, id, copy } =
-            walk.cursor.unwrap_or(Cursor { at: i64::MAX, id: u64::MAX, copy: u32::MAX });
+            walk.cursor.unwrap_or(Cursor { at: i64::MAX, id: u64::MAX, copy: i32::MAX });
         // The index ends in `copy` too, but naming it in the order would make MySQL sort the whole lane.
         let latest = |lane: &Lane| {
             format!(
                 "(SELECT {columns} FROM mq_message FORCE INDEX (by_lane) WHERE {lane}
-                AND (lane_at < {at} OR (lane_at = {at} AND (id < {id} OR (id = {id} AND copy < {copy}))))
-                ORDER BY lane_at DESC, id DESC LIMIT {stride})",
+                AND (sort_key < {at} OR (sort_key = {at} AND (id < {id} OR (id = {id} AND copy < {copy}))))
+                ORDER BY sort_key DESC, id DESC LIMIT {stride})",
                 lane = in_lane(lane),
             )
         };
@@ -39,15 +39,12 @@ impl Store {
         Ok(seen)
     }
 
-    /// The lanes that have rows, or can get them from their topic's [`Kind::Handover`] lane. That one
+    /// The lanes that have rows, or can get them from their group's [`State::FollowUp`] lane. That one
     /// comes first, so a row that moves on between two statements is not missed.
     async fn worth_reading(&self, mut lanes: Vec<Lane>) -> Result<Vec<Lane>> {
-        let occupied = self.occupied(lanes.clone()).await?;
-        let occupied: HashSet<_> = occupied.iter().map(|it| (&it.topic, it.number())).collect();
-        lanes.retain(|lane| {
-            let numbers = [lane.number(), Kind::Handover as u64];
-            numbers.into_iter().any(|number| occupied.contains(&(&lane.topic, number)))
-        });
+        let occupied: HashSet<Lane> = self.occupied(lanes.clone()).await?.into_iter().collect();
+        let follow_up = |lane: &Lane| Lane { state: State::FollowUp, ..lane.clone() };
+        lanes.retain(|lane| occupied.contains(lane) || occupied.contains(&follow_up(lane)));
         Ok(lanes)
     }
 }

@@ -4,7 +4,7 @@
 //! such rows, but must be read whole and sorted. A walk follows the primary key until the rows that
 //! it has passed over have cost as much as that sort, so it never does much worse than the better way.
 
-use super::columns::lane_table;
+use super::columns::{IN_LISTED_LANE, lane_table};
 use super::walk::{Order, STEP_ROWS, Seen, Walk};
 use crate::records::Cursor;
 use crate::store::rows::BY_ID;
@@ -75,7 +75,7 @@ impl Store {
 fn entries(lanes: &[Lane]) -> String {
     format!(
         "FROM {} STRAIGHT_JOIN mq_message m FORCE INDEX (by_lane)
-        ON m.topic = UNHEX(j.topic) AND m.lane = j.lane",
+        ON {IN_LISTED_LANE}",
         lane_table(lanes)
     )
 }

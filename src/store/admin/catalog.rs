@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::columns::{lane_table, name};
-use crate::records::{Filter, Phase, Status};
-use crate::store::lane::ONE_ROW;
+use super::columns::{IN_LISTED_LANE, lane_table, name};
+use crate::records::{Filter, Phase};
+use crate::store::lane::{INDEX_ORDER, ONE_ROW};
 use crate::store::sql::{get, join, literal};
-use crate::store::{GroupId, Kind, Lane, Result, Store};
+use crate::store::{GroupId, Lane, Result, State, Store};
 
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
@@ -32,22 +32,15 @@ pub(crate) struct GroupEntry {
 impl Catalog {
     /// The lanes in which messages that match the filter's topic, group and status can be.
     pub(crate) fn lanes(&self, filter: &Filter) -> Vec<Lane> {
-        use Kind::*;
-        let (of_topic, of_group): (&[Kind], &[Kind]) = match filter.implied_status() {
-            Some(Status::Pending) => match filter.phase {
-                None => (&[New, Unsorted], &[Ready, Suspect, Waiting]),
-                Some(Phase::Ready | Phase::Delayed) => (&[New, Unsorted], &[Ready, Suspect]),
-                Some(Phase::Blocked) => (&[], &[Waiting]),
-            },
-            Some(Status::Running) => (&[New], &[Ready, Running]),
-            Some(Status::Done) => (&[Handover], &[Done]),
-            Some(Status::Dead) => (&[Handover], &[Running, Callback, Dead]),
-            Some(Status::Closed) => (&[Handover], &[Closed]),
-            None => (
-                &[New, Unsorted, Handover],
-                &[Ready, Suspect, Waiting, Running, Callback, Done, Dead, Closed],
-            ),
+        let wanted = |state: &State| {
+            let in_phase = filter
+                .phase
+                .is_none_or(|phase| (phase == Phase::Blocked) == (*state == State::Blocked));
+            in_phase
+                && filter.implied_status().is_none_or(|status| state.statuses().contains(&status))
+                && (!filter.callback_given_up || *state == State::CallbackGivenUp)
         };
+        let states: Vec<State> = State::ALL.into_iter().filter(wanted).collect();
         let mut lanes = Vec::new();
         for (topic, entry) in &self.topics {
             let named =
@@ -60,9 +53,10 @@ impl Catalog {
                 continue;
             }
             groups.push(GroupId::NONE);
-            lanes.extend(of_topic.iter().flat_map(|kind| Lane::all(topic, GroupId::NONE, *kind)));
             for group in groups {
-                lanes.extend(of_group.iter().flat_map(|kind| Lane::all(topic, group, *kind)));
+                let possible =
+                    states.iter().filter(|state| state.is_possible(group != GroupId::NONE));
+                lanes.extend(possible.map(|state| Lane::new(topic, group, *state)));
             }
         }
         lanes
@@ -120,11 +114,9 @@ impl Store {
     pub(crate) async fn occupied(&self, lanes: Vec<Lane>) -> Result<Vec<Lane>> {
         let mut occupied = Vec::new();
         for lanes in lanes.chunks(4000) {
-            // Ordering by the whole prefix of the index keeps the subquery from sorting.
             let sql = format!(
-                "SELECT j.n, (SELECT lane_at + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
-                    WHERE m.topic = UNHEX(j.topic) AND m.lane = j.lane
-                    ORDER BY m.topic, m.lane, m.lane_at LIMIT 1)
+                "SELECT j.n, (SELECT sort_key + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
+                    WHERE {IN_LISTED_LANE} {INDEX_ORDER} LIMIT 1)
                 FROM {}",
                 lane_table(lanes)
             );

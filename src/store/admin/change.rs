@@ -11,11 +11,14 @@ use super::columns::{BATCH_BYTES, first_batch};
 use super::selection::Selection;
 use super::walk::Walk;
 use crate::Error;
-use crate::store::failures::{CALLBACK_GIVEN_UP, close};
-use crate::store::route::placements;
-use crate::store::rows::{self, Listed};
+use crate::records::Status;
+use crate::store::failures::close;
+use crate::store::message::{self, Listed};
+use crate::store::route::{Placement, placements};
 use crate::store::sql::{NOW, execute, get, join, text};
-use crate::store::{GroupId, Kind, Progress, Result, RowId, Store, brief, groups};
+use crate::store::state::{AMENDABLE, has_status, key_hash};
+use crate::store::{GroupId, Result, RowId, State, Store, Transition, groups, rows};
+use crate::time::Micros;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
@@ -72,19 +75,25 @@ impl Action {
         let removed = "group_id IN (SELECT g.id FROM mq_group g WHERE g.removed > 0)";
         // Copying a message before it is due would put it out of the reach of a cancel.
         let shared = format!(
-            "{one_group} AND group_id = 0 AND status = 0 AND execute_at > {NOW} AND
+            "{one_group} AND {AMENDABLE} AND
             (SELECT COUNT(*) FROM mq_group g WHERE g.topic = mq_message.topic AND g.removed = 0) > 1",
             one_group = selection.groups.is_some(),
         );
-        let not_given_up = format!("NOT {CALLBACK_GIVEN_UP}");
+        let not_given_up = format!("state <> {}", State::CallbackGivenUp);
+        let [running_or_done, pending, closable, done] = {
+            use Status::*;
+            [&[Running, Done][..], &[Pending], &[Pending, Dead], &[Done]].map(has_status)
+        };
+        let not_retrying = format!("{pending} AND retry_count = 0");
+        let (not_closable, not_done) = (format!("NOT {closable}"), format!("NOT {done}"));
         let cases: &[(&str, Obstacle)] = match self {
             Self::Resend => &[
-                ("status IN (1, 2)", WrongStatus),
-                ("status = 0 AND retry_count = 0", NotRetrying),
+                (&running_or_done, WrongStatus),
+                (&not_retrying, NotRetrying),
                 (removed, GroupRemoved),
             ],
-            Self::Close => &[("status NOT IN (0, 3)", WrongStatus), (&shared, NotDue)],
-            Self::Replay => &[("status <> 2", WrongStatus), (removed, GroupRemoved)],
+            Self::Close => &[(&not_closable, WrongStatus), (&shared, NotDue)],
+            Self::Replay => &[(&not_done, WrongStatus), (removed, GroupRemoved)],
             Self::RerunCallback => &[(&not_given_up, WrongStatus), (removed, GroupRemoved)],
         };
         let cases = cases.iter().map(|(when, then)| format!("WHEN {when} THEN {}", *then as u8));
@@ -97,22 +106,15 @@ impl Action {
             Self::Resend | Self::Replay => again(),
             // One attempt, since only the instances know how many they are set to make.
             Self::RerunCallback => format!(
-                "callbacks_left = 1, crash_count = 0, stage = {}, execute_at = {NOW}, updated_at = {NOW}",
-                Kind::Ready
+                "{}, callbacks_left = 1, crash_count = 0",
+                Transition::QueueCallback.sql_due(NOW)
             ),
         }
     }
 }
 
-/// An ordered message that gave up its key joins the line again, by its lane. Any owner will do to
-/// take it out of a brief claim that has not ended yet.
 pub(in crate::store) fn again() -> String {
-    format!(
-        "status = 0, stage = IF(group_id = 0, {new}, {ready}), retry_count = 0, crash_count = 0,
-        callbacks_left = 0, token = 0, owner = 1, expires_at = NULL, execute_at = {NOW}, updated_at = {NOW}",
-        new = Kind::New,
-        ready = Kind::Ready,
-    )
+    Transition::Resend.sql_due(NOW)
 }
 
 /// What one batch did.
@@ -129,37 +131,16 @@ async fn changeable(
     action: Action,
     selection: &Selection,
     ids: Vec<RowId>,
-    locking: &str,
+    lock: bool,
 ) -> Result<Vec<MySqlRow>> {
-    let columns = format!("size, {}", selection.error_column(false));
-    let rest =
-        format!("AND {} AND {} = 0 {locking}", selection.condition, action.obstacle(selection));
-    let mut found = Vec::new();
-    for row in rows::read(conn, &columns, ids, &rest).await? {
-        if selection.accepts(&text(&row, 3)?) {
-            found.push(row);
-        }
-    }
+    let columns = format!("size, {} AS error", selection.error_column(false));
+    let condition = format!("{} AND {} = 0", selection.condition, action.obstacle(selection));
+    let mut found = match lock {
+        true => rows::lock_and_read(conn, None, ids, &columns, &condition).await?.rows,
+        false => rows::read(conn, &columns, ids, &format!("AND {condition}")).await?,
+    };
+    found.retain(|row| text(row, "error").is_ok_and(|error| selection.accepts(&error)));
     Ok(found)
-}
-
-/// Locks as many of the rows as one transaction may change.
-async fn take(
-    conn: &mut MySqlConnection,
-    action: Action,
-    selection: &Selection,
-    ids: &[RowId],
-) -> Result<Vec<RowId>> {
-    let locked = changeable(conn, action, selection, ids.to_vec(), "FOR UPDATE SKIP LOCKED");
-    let mut taken = first_batch(&locked.await?)?;
-    // A row in a brief claim is running, though its status says pending.
-    if action == Action::Close {
-        let claimed = brief::claimed_among(conn, None, &taken).await?;
-        let claimed: Vec<RowId> = taken.iter().copied().filter(|id| claimed.contains(id)).collect();
-        let running = rows::lock(conn, claimed, brief::UNWRITTEN).await?;
-        taken.retain(|id| !running.contains(id));
-    }
-    Ok(taken)
 }
 
 impl Store {
@@ -180,10 +161,11 @@ impl Store {
                     return Err(crate::store::Error::CommitUnanswered);
                 }
                 execute(conn, "BEGIN").await?;
-                let taken = take(conn, action, selection, ids).await?;
+                let taken =
+                    first_batch(&changeable(conn, action, selection, ids.to_vec(), true).await?)?;
                 let others: Vec<RowId> =
                     ids.iter().copied().filter(|id| !taken.contains(id)).collect();
-                let left = rows::ids(&changeable(conn, action, selection, others, "").await?)?;
+                let left = rows::ids(&changeable(conn, action, selection, others, false).await?)?;
 
                 let targets = match &selection.groups {
                     Some(groups) => self.rows_of_group(conn, taken, groups).await?,
@@ -229,29 +211,40 @@ impl Store {
             let Some(ours) = named.iter().find(|group| wanted.contains(&group.id)) else {
                 continue;
             };
-            let found = rows::read(conn, &rows::details(BATCH_BYTES), ids.clone(), "").await?;
-            let listed = found.iter().map(Listed::read).collect::<Result<_>>()?;
-            let rows = rows::load(conn, listed, rows::Purpose::Copy).await?;
-            let closed = rows::lock(conn, ids, "status = 4").await?;
+            let columns = format!(
+                "{}, {} AS key_hash",
+                Listed::columns(BATCH_BYTES),
+                key_hash("COALESCE(ordering_key, '')")
+            );
+            let mut listed = Vec::new();
+            for row in rows::read(conn, &columns, ids.clone(), "").await? {
+                listed.push(Listed::read(&row)?);
+                // A closed row is sorted by its ending, but the copies of an ordered one by their key.
+                if let Some(last) = listed.last_mut() {
+                    last.row.sort_key = Micros(get(&row, "key_hash")?);
+                }
+            }
+            let rows = message::load_for_copies(conn, listed).await?;
+            let closed = rows::lock(conn, ids, &format!("state = {}", State::Closed)).await?;
 
             let groups: Vec<GroupId> = named.iter().map(|group| group.id).collect();
             let mut placements = placements(&rows, &groups);
             let mut still_closed = Vec::new();
-            for placement in &mut placements {
-                if placement.row.content.ordering_key.is_some() {
-                    placement.stage = Kind::Unsorted;
+            for Placement { row, group, state, is_copy } in &mut placements {
+                let was_closed = closed.contains(&row.id);
+                if was_closed && !*is_copy {
+                    *state = State::Closed;
+                } else if row.content.ordering_key.is_some() {
+                    *state = State::NewOrdered;
                 }
-                let row = RowId {
-                    id: placement.row.id.id,
-                    copy: if placement.is_copy { placement.group.0 } else { 0 },
-                };
-                if placement.group == ours.id {
+                let row = RowId { id: row.id.id, copy: if *is_copy { group.copy() } else { 0 } };
+                if *group == ours.id {
                     targets.push(row);
-                } else if placement.is_copy && closed.contains(&placement.row.id) {
+                } else if *is_copy && was_closed {
                     still_closed.push(row);
                 }
             }
-            self.place(conn, &topic, &placements, groups, Progress::default()).await?;
+            self.place(conn, &topic, &placements).await?;
             rows::update(conn, &close("closed before it was given to this group"), still_closed)
                 .await?;
         }

@@ -45,21 +45,27 @@ fn is_among(column: &str, values: &[Vec<u8>]) -> String {
 
 /// A condition for the rows of one of the catalog's lanes.
 pub(super) fn in_lane(lane: &Lane) -> String {
-    format!("{} AND lane = {}", is_name("topic", &lane.topic), lane.number())
+    format!("{} AND {}", is_name("topic", &lane.topic), lane.condition())
 }
 
 /// A table `j` of the catalog's lanes: `n` is the place among them, and `topic` is in hexadecimal.
 pub(super) fn lane_table(lanes: &[Lane]) -> String {
     let rows = lanes.iter().enumerate().flat_map(|(index, lane)| {
         let topics = shown::stored(&lane.topic, shown::name).into_iter();
-        topics.map(move |topic| format!(r#"[{index},"{}",{}]"#, Hex(topic), lane.number()))
+        topics.map(move |topic| {
+            format!(r#"[{index},"{}",{},{}]"#, Hex(topic), lane.state, lane.group.0)
+        })
     });
     format!(
         "JSON_TABLE('[{}]', '$[*]' COLUMNS (n INT UNSIGNED PATH '$[0]',
-            topic VARBINARY(256) PATH '$[1]', lane INT UNSIGNED PATH '$[2]')) j",
+            topic VARBINARY(256) PATH '$[1]', lane_state TINYINT UNSIGNED PATH '$[2]', grp INT UNSIGNED PATH '$[3]')) j",
         list(rows)
     )
 }
+
+/// Joins a row `m` to its lane in [`lane_table`].
+pub(super) const IN_LISTED_LANE: &str =
+    "m.topic = UNHEX(j.topic) AND m.state = j.lane_state AND m.group_id = j.grp";
 
 pub(super) fn optional_micros(column: &str) -> String {
     format!("TIMESTAMPDIFF(MICROSECOND, {EPOCH}, {column})")
@@ -75,7 +81,7 @@ pub(super) fn optional_time(row: &MySqlRow, index: usize) -> Result<Option<Syste
 
 /// From rows of `id, copy, size`, as many as fit in one transaction.
 pub(super) fn first_batch(found: &[MySqlRow]) -> Result<Vec<RowId>> {
-    let sizes = found.iter().map(|row| get::<u32>(row, 2).map(|size| size as usize));
+    let sizes = found.iter().map(|row| get::<u32>(row, "size").map(|size| size as usize));
     let fit = fitting(sizes.collect::<Result<Vec<_>>>()?, BATCH_BYTES);
     rows::ids(&found[..fit])
 }

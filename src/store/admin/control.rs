@@ -9,9 +9,10 @@ use sqlx::MySqlConnection;
 
 use super::Audit;
 use super::columns::first_batch;
-use crate::store::failures::close;
+use crate::records::Status;
+use crate::store::failures;
 use crate::store::sql::{NOW, execute, fetch, get, literal, text};
-use crate::store::{GroupId, Kind, Lane, Position, Result, Store, rows};
+use crate::store::{GroupId, Lane, OrderingKey, Position, Result, State, Store, Transition, rows};
 
 const BATCH_ROWS: usize = 1000;
 
@@ -62,11 +63,12 @@ impl Store {
         audit: Option<&Audit>,
     ) -> Result<u64> {
         let (topic, mut closed): (Arc<str>, u64) = (topic.into(), 0);
-        // The waiting go first, so that no key is passed to them.
-        let kinds =
-            [Kind::Waiting, Kind::Ready, Kind::Suspect, Kind::Running, Kind::Callback, Kind::Dead];
-        let lanes: Vec<Lane> =
-            kinds.into_iter().flat_map(|kind| Lane::all(&topic, group, kind)).collect();
+        // The blocked come before the holders in this order, so that no key is passed to them.
+        let is_open = |state: &State| {
+            state.is_possible(true) && ![State::Done, State::Closed].contains(state)
+        };
+        let open = State::ALL.into_iter().filter(is_open);
+        let lanes: Vec<Lane> = open.map(|state| Lane::new(&topic, group, state)).collect();
         for lane in &lanes {
             while let count @ 1.. =
                 self.admin.insist(|conn| Box::pin(close_batch(conn, lane, audit))).await?
@@ -89,7 +91,7 @@ impl Store {
             let (group, topic): (GroupId, Arc<str>) =
                 (GroupId(get(&row, 0)?), text(&row, 1)?.into());
             self.close_group(&topic, group, None).await?;
-            let ended = [Kind::Done, Kind::Closed].map(|kind| Lane::new(&topic, group, kind));
+            let ended = [State::Done, State::Closed].map(|state| Lane::new(&topic, group, state));
             if get::<u8>(&row, 2)? == 1 && self.occupied(ended.into()).await?.is_empty() {
                 let GroupId(id) = group;
                 let sql = format!(
@@ -109,11 +111,17 @@ async fn close_batch(
 ) -> Result<usize> {
     let entries = lane.entries(Position::HEAD);
     let sql = format!(
-        "BEGIN; SELECT id, copy, size {entries} ORDER BY lane_at, id LIMIT {BATCH_ROWS} FOR UPDATE SKIP LOCKED"
+        "BEGIN; SELECT id, copy, size {entries} ORDER BY sort_key, id LIMIT {BATCH_ROWS} FOR UPDATE SKIP LOCKED"
     );
     let batch = first_batch(&fetch(conn, sql).await?)?;
     let count = batch.len();
-    let set = format!("{}, holds_key = 0", close("closed because its group was removed"));
+    let set = match lane.state {
+        State::FollowUp => Transition::FollowedUp.sql(),
+        _ => failures::because(
+            Transition::end(Status::Closed, OrderingKey::Gone),
+            "closed because its group was removed",
+        ),
+    };
     rows::update(conn, &set, batch).await?;
     match audit {
         Some(audit) => audit.commit(conn, count).await?,

@@ -9,23 +9,24 @@ use super::columns::{
 };
 use crate::Priority;
 use crate::records::{Entry, GroupState, MessageInfo, Status};
-use crate::store::failures::CALLBACK_GIVEN_UP;
 use crate::store::payloads::PAYLOAD;
 use crate::store::rows::{self, matching};
 use crate::store::sql::{get, list, literal, micros, optional_text, text};
-use crate::store::{Kind, Result, RowId, Store};
+use crate::store::{Result, RowId, State, Store};
 
 fn entries_sql(condition: &str) -> String {
     format!(
         "SELECT id, copy, topic, (SELECT name FROM mq_group g WHERE g.id = group_id), status,
-            status = 0 AND stage = {waiting}, holds_key, retry_count, {due}, {updated},
-            (SELECT host FROM mq_instance i WHERE i.id = owner AND status = 1), failures,
+            state = {blocked}, holds_key, retry_count, {due}, {updated},
+            (SELECT host FROM mq_instance i WHERE i.id = owner AND state = {running}), failures,
             dedup_key, ordering_key, {created}, IF(LENGTH(payload) > 0, LENGTH(payload), COALESCE(apart, 0)),
             LEFT({PAYLOAD}, {preview}), priority, {expires},
             EXISTS (SELECT 1 FROM mq_group g WHERE g.id = group_id AND g.removed > 0),
-            status = 3 AND callbacks_left > 0, {CALLBACK_GIVEN_UP}
-        FROM mq_message FORCE INDEX (PRIMARY) WHERE {condition} ORDER BY id, copy",
-        waiting = Kind::Waiting,
+            callbacks_left > 0, state = {given_up}
+        FROM mq_message FORCE INDEX (PRIMARY) WHERE {condition} ORDER BY id, group_id",
+        blocked = State::Blocked,
+        running = State::Running,
+        given_up = State::CallbackGivenUp,
         due = micros("execute_at"),
         updated = micros("updated_at"),
         created = micros("created_at"),
@@ -126,7 +127,7 @@ impl Store {
         last: u64,
     ) -> Result<Vec<RowId>> {
         let sql = format!(
-            "SELECT id, MIN(copy) FROM mq_message FORCE INDEX (PRIMARY)
+            "SELECT id, MAX(copy) AS copy FROM mq_message FORCE INDEX (PRIMARY)
             WHERE id > {after} AND id <= {last} AND {} GROUP BY id ORDER BY id",
             is_name("topic", topic)
         );

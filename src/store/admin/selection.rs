@@ -3,10 +3,11 @@
 use super::Catalog;
 use super::columns::{is_key, is_name};
 use crate::records::pattern::{self, ERROR_BYTES};
-use crate::records::{Filter, Phase};
-use crate::store::failures::{CALLBACK_GIVEN_UP, LAST_ERROR};
+use crate::records::{Filter, Phase, Status};
+use crate::store::failures::LAST_ERROR;
 use crate::store::sql::{NOW, datetime, join, list, literal};
-use crate::store::{GroupId, Kind};
+use crate::store::state::has_status;
+use crate::store::{GroupId, SortedBy, State};
 use crate::time::Micros;
 
 #[derive(Debug)]
@@ -31,14 +32,14 @@ impl Selection {
             Some("TRUE".to_owned()),
             filter.id.map(|id| format!("id = {id}")),
             filter.topic.as_ref().map(|topic| is_name("topic", topic)),
-            filter.status.map(|status| format!("status = {}", status as u8)),
+            filter.status.map(|status| has_status(&[status])),
             filter.phase.map(in_phase),
             groups.as_deref().map(in_groups),
             filter.ordering_key.as_ref().map(|key| is_key("ordering_key", key)),
             filter.since.map(|since| format!("created_at >= '{}'", time(since))),
             filter.until.map(|until| format!("created_at < '{}'", time(until))),
             filter.holds_key.then(|| "holds_key = 1".to_owned()),
-            filter.callback_given_up.then(|| CALLBACK_GIVEN_UP.to_owned()),
+            filter.callback_given_up.then(|| format!("state = {}", State::CallbackGivenUp)),
             filter.error_contains.as_ref().map(contains),
         ];
         let condition = format!("({})", join(parts.into_iter().flatten(), " AND "));
@@ -61,13 +62,17 @@ impl Selection {
 
 /// These follow the lanes that the statistics count.
 fn in_phase(phase: Phase) -> String {
-    let (lacks_key, waiting) = ("(ordering_key IS NOT NULL AND holds_key = 0)", Kind::Waiting);
-    let condition = match phase {
-        Phase::Ready => format!("IF({lacks_key}, stage <> {waiting}, execute_at <= {NOW})"),
-        Phase::Delayed => format!("NOT {lacks_key} AND execute_at > {NOW}"),
-        Phase::Blocked => format!("{lacks_key} AND stage = {waiting}"),
+    let timed = |state: &State| {
+        state.statuses() == [Status::Pending] && state.sorted_by() == SortedBy::DueTime
     };
-    format!("status = 0 AND {condition}")
+    let timed = format!("state IN ({})", list(State::ALL.into_iter().filter(timed)));
+    match phase {
+        Phase::Ready => {
+            format!("(state = {} OR ({timed} AND execute_at <= {NOW}))", State::NewOrdered)
+        }
+        Phase::Delayed => format!("{timed} AND execute_at > {NOW}"),
+        Phase::Blocked => format!("state = {}", State::Blocked),
+    }
 }
 
 /// A message that is in no group yet counts as being in each group of its topic.

@@ -114,7 +114,7 @@ impl Walk {
     /// What [`read`](Self::read) expects.
     pub(super) fn columns(&self) -> String {
         let Self { selection, with_errors, .. } = self;
-        let at = if self.order == Order::LatestEnding { "lane_at" } else { "0" };
+        let at = if self.order == Order::LatestEnding { "sort_key" } else { "0" };
         let obstacle = self.action.map_or("0".into(), |action| action.obstacle(selection));
         let (condition, error) = (&selection.condition, selection.error_column(*with_errors));
         let columns = format!("id, copy, {at}, IF({condition}, {obstacle}, NULL), {error}");

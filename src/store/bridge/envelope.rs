@@ -3,9 +3,10 @@
 use sqlx::MySqlConnection;
 
 use super::TopicGroup;
+use crate::records::Status;
 use crate::store::rows::BY_ID;
-use crate::store::sql::{NOW, execute, fetch, get, string};
-use crate::store::{Kind, Result, Store, failures};
+use crate::store::sql::{execute, fetch, get};
+use crate::store::{OrderingKey, Result, Store, Transition, failures};
 
 /// Within the smallest packet limit that start-up accepts.
 const PART_BYTES: usize = 512 << 10;
@@ -24,11 +25,9 @@ impl Store {
         overflow: &[u8],
     ) -> Result<()> {
         let sql = format!(
-            "UPDATE {BY_ID} SET status = 3, group_id = {group}, stage = {ready}, updated_at = {NOW},
-                failures = {failures} WHERE id = {id} AND copy = 0",
+            "UPDATE {BY_ID} SET {dead}, group_id = {group} WHERE id = {id} AND copy = 0",
+            dead = failures::because(Transition::end(Status::Dead, OrderingKey::Keep), reason),
             group = topic_group.id(conn).await?.0,
-            ready = Kind::Ready,
-            failures = failures::with("failures", &string(reason)),
         );
         execute(conn, sql).await?;
         for (part, bytes) in

@@ -77,7 +77,7 @@ impl Outcomes {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::JourneyId;
+    use crate::store::bridge::JourneyId;
 
     fn receipt(consumer: Option<usize>, resend: u32, dead: bool) -> IncomingReceipt {
         let (journey, consumer) =

@@ -5,10 +5,12 @@ use std::time::SystemTime;
 
 use sqlx::MySqlConnection;
 
+use crate::records::Status;
 use crate::store::admin::again;
 use crate::store::payloads::PAYLOAD;
 use crate::store::rows::{self, BY_ID};
 use crate::store::sql::{execute, fetch, get, list, literal, micros, text};
+use crate::store::state::has_status;
 use crate::store::{Result, RowId, Store};
 use crate::time::Micros;
 
@@ -92,8 +94,10 @@ impl Store {
         (new, new_key): (u64, &str),
     ) -> Result<bool> {
         let sql = format!(
-            "SELECT id, copy, status = 3 FROM {BY_ID}
-            WHERE id = {stand_in} AND status IN (0, 1, 3) FOR UPDATE"
+            "SELECT id, copy, {dead} FROM {BY_ID}
+            WHERE id = {stand_in} AND {unfinished} FOR UPDATE",
+            dead = has_status(&[Status::Dead]),
+            unfinished = has_status(&[Status::Pending, Status::Running, Status::Dead]),
         );
         let unfinished = fetch(conn, sql).await?;
         if unfinished.is_empty() {
@@ -101,7 +105,7 @@ impl Store {
         }
         let sql = format!(
             "UPDATE mq_message s FORCE INDEX (PRIMARY) JOIN mq_message n FORCE INDEX (PRIMARY)
-            SET s.payload = n.payload, s.apart = n.apart, s.headers = n.headers, s.dedup_key = n.dedup_key
+            SET s.payload = n.payload, s.apart = n.apart, s.size = n.size, s.headers = n.headers, s.dedup_key = n.dedup_key
             WHERE s.id = {stand_in} AND n.id = {new} AND n.copy = 0;
             DELETE FROM mq_message WHERE id = {new} AND copy = 0;
             UPDATE mq_payload SET message_id = {stand_in} WHERE message_id = {new};

@@ -10,9 +10,11 @@ use super::forwarded::{BY_MESSAGE, announcements, read_forwarded};
 use super::status::dead;
 use super::{Forwarded, State, TopicGroup};
 use crate::records::By;
+use crate::records::Status;
 use crate::store::admin::again;
 use crate::store::rows::{self, BY_ID};
 use crate::store::sql::{NOW, execute, fetch, string};
+use crate::store::state::has_status;
 use crate::store::{Audit, GroupId, Result, RowId, Store, failures};
 use crate::time::Micros;
 
@@ -99,7 +101,11 @@ impl Store {
         let edit = Edit {
             action: "resend",
             unless: &[State::Consumed],
-            message: "(status > 1 OR (status = 0 AND retry_count > 0))",
+            message: &format!(
+                "({} OR ({} AND retry_count > 0))",
+                has_status(&[Status::Done, Status::Dead, Status::Closed]),
+                has_status(&[Status::Pending])
+            ),
             journey: &Forwarded::resent,
             message_becomes: again(),
         };
@@ -117,7 +123,7 @@ impl Store {
         let edit = Edit {
             action: "close",
             unless: &[State::Consumed, State::Closed],
-            message: "status = 2",
+            message: &has_status(&[Status::Done]),
             journey: &|_| format!("state = 4, overdue_at = NULL, reason = {}", string(&reason)),
             message_becomes: failures::close(&reason),
         };
@@ -173,7 +179,7 @@ async fn chase(
     record: &mut Forwarded,
     max_republishes: u32,
 ) -> Result<()> {
-    let message = lock_message(conn, record.id, record.group, "status = 2").await?;
+    let message = lock_message(conn, record.id, record.group, &has_status(&[Status::Done])).await?;
     if message.is_empty() {
         // The forwarder or an operator has it, so no verdict is due yet.
         return set(conn, record, &format!("overdue_at = {NOW} + INTERVAL 2 SECOND")).await;

@@ -14,7 +14,8 @@ use crate::Failure;
 use crate::records::Status;
 use crate::store::rows::{self, BY_ID};
 use crate::store::sql::{NOW, execute, fetch, fetch_ids, get, list, string};
-use crate::store::{Kind, Result, RowId, Store, failures};
+use crate::store::state::has_status;
+use crate::store::{OrderingKey, Result, RowId, Store, Transition, failures};
 
 const BATCH: usize = 200;
 
@@ -33,7 +34,7 @@ pub(super) async fn sync(conn: &mut MySqlConnection, records: &mut [&mut Forward
         messages.insert((id.id, get::<u32>(&row, 2)?), (id, status.copied()));
     }
     // By their assignments and the status that they were seen in, since many share both.
-    let mut changes: HashMap<(String, u8), Vec<(RowId, &mut Forwarded)>> = HashMap::new();
+    let mut changes: HashMap<(String, Status), Vec<(RowId, &mut Forwarded)>> = HashMap::new();
     for record in records {
         // A message in a brief claim has no group yet.
         let message = messages.get(&(record.id, record.group.0)).or(messages.get(&(record.id, 0)));
@@ -45,19 +46,17 @@ pub(super) async fn sync(conn: &mut MySqlConnection, records: &mut [&mut Forward
             (State::Dead, Status::Pending | Status::Running) => continue,
             (State::Dead, Status::Done) => dead(record),
             (State::Dead, Status::Dead) => one_more_failure(record),
-            (State::Consumed, Status::Dead | Status::Closed) => {
-                format!("status = 2, callbacks_left = 0, token = 0, updated_at = {NOW}")
-            }
+            (State::Consumed, Status::Dead | Status::Closed) => Transition::DONE.sql(),
             _ => {
                 record.unsynced = false;
                 continue;
             }
         };
-        changes.entry((set, status as u8)).or_default().push((row, record));
+        changes.entry((set, status)).or_default().push((row, record));
     }
     for ((set, status), changing) in changes {
         let rows: Vec<RowId> = changing.iter().map(|(row, _)| *row).collect();
-        let locked = rows::lock(conn, rows, &format!("status = {status}")).await?;
+        let locked = rows::lock(conn, rows, &has_status(&[status])).await?;
         changing.into_iter().for_each(|(row, record)| record.unsynced &= !locked.contains(&row));
         rows::update(conn, &set, locked).await?;
     }
@@ -67,13 +66,9 @@ pub(super) async fn sync(conn: &mut MySqlConnection, records: &mut [&mut Forward
 /// The assignments that make a done message a dead letter. Later messages of its ordering key may have
 /// gone already, so it does not hold the key.
 pub(super) fn dead(record: &Forwarded) -> String {
-    format!(
-        "status = 3, stage = {moving_on}, callbacks_left = {callbacks}, crash_count = 0, token = 0,
-        execute_at = {NOW}, updated_at = {NOW}, {failure}",
-        moving_on = Kind::Handover,
-        callbacks = record.callbacks,
-        failure = one_more_failure(record),
-    )
+    let (callbacks, key) = (record.callbacks, OrderingKey::PassOn);
+    let end = Transition::End { status: Status::Dead, key, callback: callbacks > 0 }.sql_due(NOW);
+    format!("{end}, callbacks_left = {callbacks}, crash_count = 0, {}", one_more_failure(record))
 }
 
 fn one_more_failure(record: &Forwarded) -> String {

@@ -1,6 +1,7 @@
 //! Creating the tables, and checking that they are ours.
 
-mod migration;
+mod steps;
+mod upgrade;
 
 use std::time::Duration;
 
@@ -9,23 +10,28 @@ use sqlx::{Connection, MySqlConnection, MySqlPool};
 use super::connections::connect;
 use super::error::within;
 use super::server::{Server, check_pool};
-use super::sql::{fetch, get, text};
+use super::sql::{execute, fetch, get, text};
 use crate::Error;
 use crate::store::Result;
+
+pub use upgrade::{UpgradeProgress, upgrade_sql};
 
 /// The text of `init.sql`, which [`migrate`] applies.
 pub const INIT_SQL: &str = include_str!("../../../init.sql");
 const VERSION: u64 = 2;
 const DEADLINE: Duration = Duration::from_secs(60);
+const ATTEMPTS: u32 = 5;
 
 const NO_DATABASE: u16 = 1046;
 const NO_SUCH_COLUMN: u16 = 1054;
 const NO_SUCH_TABLE: u16 = 1146;
 
-/// Creates the queue's tables in the pool's database, by applying `init.sql`.
+/// Creates the queue's tables in the pool's database, by applying `init.sql`, or upgrades those of an
+/// earlier release.
 ///
 /// Call it at every start. It is safe from many instances at once and after a crash, and it does
 /// not touch sqlx's migration table. When the schema is current it needs only the SELECT privilege.
+/// An upgrade copies every message and has no deadline: see [the manual](crate::guide::upgrading).
 ///
 /// ```no_run
 /// # async fn start(pool: sqlx::MySqlPool) -> Result<(), reliable_mq::Error> {
@@ -37,16 +43,37 @@ const NO_SUCH_TABLE: u16 = 1146;
 /// # Errors
 ///
 /// [`Error::Unsupported`] if the server would break a promise, or if the schema is damaged, foreign,
-/// or of a later release that this one cannot work with. A later schema is never changed.
+/// or of a later release that this one cannot work with. A later schema is never changed. Also if an
+/// upgrade is needed while an instance of the earlier release is alive.
 pub async fn migrate(pool: &MySqlPool) -> Result<(), Error> {
-    inspect(pool, true).await.map(drop)
+    migrate_with_progress(pool, |_| ()).await
+}
+
+/// [`migrate`], which calls `report` before each step of an upgrade and each chunk of messages.
+///
+/// # Errors
+///
+/// Those of [`migrate`].
+pub async fn migrate_with_progress(
+    pool: &MySqlPool,
+    report: impl FnMut(UpgradeProgress),
+) -> Result<(), Error> {
+    match inspect(pool, true).await? {
+        // `init.sql` records no version on the tables of an earlier release.
+        (_, Some(Missing::Schema | Missing::Upgrade)) => {
+            upgrade::run(pool, report).await?;
+            check(pool).await.map(drop)
+        }
+        (_, missing) => require_whole(missing),
+    }
 }
 
 pub(super) async fn check(pool: &MySqlPool) -> Result<Server, Error> {
-    inspect(pool, false).await
+    let (server, missing) = inspect(pool, false).await?;
+    require_whole(missing).map(|()| server)
 }
 
-async fn inspect(pool: &MySqlPool, create: bool) -> Result<Server, Error> {
+async fn inspect(pool: &MySqlPool, create: bool) -> Result<(Server, Option<Missing>), Error> {
     within(DEADLINE, async {
         let mut conn = connect(pool).await?;
         let result = inspect_on(pool, &mut conn, create).await;
@@ -60,26 +87,43 @@ async fn inspect_on(
     pool: &MySqlPool,
     conn: &mut MySqlConnection,
     create: bool,
-) -> Result<Server, Error> {
+) -> Result<(Server, Option<Missing>), Error> {
     let server = Server::inspect(conn).await?;
     check_pool(pool, conn).await?;
     let missing = match find_missing(conn).await? {
         // Creating one table of a finished schema would hide that its rows are lost.
-        Some(Missing::Schema | Missing::Migration) if create => {
-            migration::apply(conn).await?;
+        Some(Missing::Schema) if create => {
+            create_tables(conn).await?;
             find_missing(conn).await?
         }
         missing => missing,
     };
+    Ok((server, missing))
+}
+
+async fn create_tables(conn: &mut MySqlConnection) -> Result<()> {
+    // At a stricter level, instances that record the version together deadlock on its gap lock.
+    let session = "SET autocommit = 1; SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED";
+    let mut attempt = 1;
+    loop {
+        match execute(conn, format!("{session}; {INIT_SQL}")).await {
+            // Instances that start together can meet in the server's data dictionary.
+            Err(error) if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
+            result => return result.map(drop),
+        }
+    }
+}
+
+fn require_whole(missing: Option<Missing>) -> Result<(), Error> {
     match missing {
-        None => Ok(server),
+        None => Ok(()),
         Some(Missing::Schema) => refuse(
             "the queue's tables are missing: call `reliable_mq::migrate`, run `reliable-mq migrate`, \
             or apply init.sql".into(),
         ),
-        Some(Missing::Migration) => refuse(
-            "the queue's tables are those of release 0.1: call `reliable_mq::migrate`, or run \
-            `reliable-mq migrate`".into(),
+        Some(Missing::Upgrade) => refuse(
+            "the queue's tables are those of release 0.1, or their upgrade has not finished: call \
+            `reliable_mq::migrate`, or run `reliable-mq migrate`".into(),
         ),
         Some(Missing::Table(table)) => refuse(format!(
             "table {table} is missing: grant this account SELECT, INSERT, UPDATE and DELETE on it, \
@@ -90,7 +134,7 @@ async fn inspect_on(
 
 enum Missing {
     Schema,
-    Migration,
+    Upgrade,
     Table(&'static str),
 }
 
@@ -110,7 +154,7 @@ async fn find_missing(conn: &mut MySqlConnection) -> Result<Option<Missing>, Err
     let present = list_tables(conn).await?;
     let Some(version) = version? else { return Ok(Some(Missing::Schema)) };
     if version < VERSION {
-        return Ok(Some(Missing::Migration));
+        return Ok(Some(Missing::Upgrade));
     }
     if version != VERSION && !admits_this_release(conn, version).await? {
         return refuse(format!(
@@ -158,17 +202,19 @@ async fn list_tables(conn: &mut MySqlConnection) -> Result<Vec<String>, Error> {
     Ok(present)
 }
 
+/// Each table of `init.sql`, with the text that follows its name.
+fn definitions() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let statements = INIT_SQL.split("\nCREATE TABLE IF NOT EXISTS ").skip(1);
+    statements.filter_map(|statement| statement.split_once(";\n")?.0.split_once(' '))
+}
+
 pub(super) fn tables() -> impl Iterator<Item = &'static str> {
-    INIT_SQL
-        .lines()
-        .filter_map(|line| line.strip_prefix("CREATE TABLE IF NOT EXISTS "))
-        .filter_map(|rest| rest.split(' ').next())
+    definitions().map(|(table, _)| table)
 }
 
 /// The first column of each of [`tables`].
 pub(super) fn first_columns() -> impl Iterator<Item = &'static str> {
-    let definitions = INIT_SQL.split("\nCREATE TABLE IF NOT EXISTS ").skip(1);
-    definitions.filter_map(|definition| definition.split_whitespace().nth(2))
+    definitions().filter_map(|(_, definition)| definition.split_whitespace().nth(1))
 }
 
 fn refuse<T>(reason: String) -> Result<T, Error> {

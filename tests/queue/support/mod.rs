@@ -2,6 +2,7 @@
 
 pub(crate) mod logs;
 pub(crate) mod proxy;
+pub(crate) mod state;
 pub(crate) mod worker;
 
 use std::fmt::Debug;
@@ -183,9 +184,11 @@ impl Db {
         let sum: Vec<_> = places.clone().map(|p| format!("t{p}.d * {}", 10u64.pow(p))).collect();
         let tables: Vec<_> = places.map(|p| format!("{digit} t{p}")).collect();
         let (sum, tables) = (sum.join(" + "), tables.join(", "));
+        let (more_columns, more_values) = state::derived(columns);
         self.run(format!(
-            "INSERT INTO mq_message ({columns}) SELECT {values}
-            FROM (SELECT {sum} AS n FROM {tables}) ns WHERE n < {count} ORDER BY n"
+            "INSERT INTO mq_message ({columns}{more_columns})
+            WITH planted (place, {columns}) AS (SELECT n, {values} FROM (SELECT {sum} AS n FROM {tables}) ns WHERE n < {count})
+            SELECT {columns}{more_values} FROM planted ORDER BY place"
         ))
         .await;
     }
@@ -193,8 +196,8 @@ impl Db {
     /// Plants dead letters of `jobs`. Their group's id and their error are SQL, and may use `n`.
     pub(crate) async fn plant_dead(&self, count: u64, group: &str, error: &str) {
         let failure = format!("JSON_OBJECT('at', '2020-01-01T00:00:00Z', 'error', {error})");
-        let values = format!("'jobs', n, 3, 2, {group}, JSON_ARRAY({failure})");
-        self.plant(count, "topic, payload, status, stage, group_id, failures", &values).await;
+        let values = format!("'jobs', n, 3, {group}, JSON_ARRAY({failure})");
+        self.plant(count, "topic, payload, status, group_id, failures", &values).await;
     }
 
     /// Returns once the scan, a claim and a settle of `queue` have each run after this call.

@@ -32,6 +32,7 @@ struct State {
     statements: Vec<String>,
     errors: Vec<u16>,
     refusing: bool,
+    shows_values: bool,
     cut: Gate,
     /// Connections from an earlier term lead to a former primary.
     term: u32,
@@ -66,6 +67,11 @@ impl Proxy {
 
     pub(crate) fn rule(&self, rule: impl FnMut(&str) -> Option<Fault> + Send + 'static) {
         self.state.lock().rule = Some(Box::new(rule));
+    }
+
+    /// Appends the bound values to each prepared statement, as raw text, so that a rule sees them.
+    pub(crate) fn show_values(&self) {
+        self.state.lock().shows_values = true;
     }
 
     /// Injects `fault` into the next statement that holds `text`. The gate opens when it has.
@@ -167,7 +173,9 @@ async fn relay(
         awaiting = true;
         let sql = match request[3..] {
             [0, 0x03, ..] => Some(text()),
-            [0, 0x17, ..] => prepared.get(&request[5..9]).cloned(),
+            [0, 0x17, ..] => prepared.get(&request[5..9]).map(|sql: &String| {
+                if state.lock().shows_values { format!("{sql} {}", text()) } else { sql.clone() }
+            }),
             [0, 0x16, ..] => preparing.replace(text()).and(None),
             _ => None,
         };

@@ -22,6 +22,12 @@ pub(crate) struct Script {
     pub(crate) pause: Duration,
     /// Kills the process on this payload.
     pub(crate) poison: Option<u64>,
+    /// Also consumes [`OTHER`], where the poison kills it too.
+    pub(crate) consumes_other: bool,
+    /// Only this payload pauses. It notes each start in `effects`, under `started`.
+    pub(crate) slow: Option<u64>,
+    /// Handles batches of this size, and writes each batch's length in place of its payloads.
+    pub(crate) batch: Option<usize>,
     /// Fails for good, and kills the process in the dead-letter callback of message 1.
     pub(crate) die_in_callback: bool,
     /// A rate limit, for each second.
@@ -98,9 +104,23 @@ pub(crate) async fn run_if_child() {
         subscription = subscription
             .on_dead_letter(|dead| async move { if dead.id == 1 { die() } else { Ok(()) } });
     }
+    let batch_pool = pool.clone();
+    let batch_handler = move |batch: Vec<Message<u64>>| async move {
+        if batch.iter().any(|message| script.poison == Some(message.payload)) {
+            die();
+        }
+        sleep(script.pause).await;
+        Ok(write_effect(&mut *batch_pool.acquire().await?, batch.len() as u64).await?)
+    };
     let handler = move |message: Message<u64>| async move {
         if script.poison == Some(message.payload) {
             die();
+        }
+        if let Some(slow) = script.slow {
+            if slow != message.payload {
+                return Ok(());
+            }
+            pool.execute("INSERT INTO effects (grp, n) VALUES ('started', 0)").await?;
         }
         if script.die_in_callback {
             return Err(Failure::permanent("hopeless"));
@@ -118,7 +138,13 @@ pub(crate) async fn run_if_child() {
         }
         Ok(())
     };
-    subscription.handle(handler).await.unwrap();
+    if script.consumes_other {
+        queue.subscribe(&OTHER).handle(handler.clone()).await.unwrap();
+    }
+    match script.batch {
+        Some(size) => subscription.handle_batch(size, ms(1000), batch_handler).await.unwrap(),
+        None => subscription.handle(handler).await.unwrap(),
+    }
 
     // Standard input closes when the test ends, however it ends.
     let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await;

@@ -113,7 +113,7 @@ enum Command {
     RemoveGroup(control::RemoveArgs),
     /// Stop a schedule
     RemoveSchedule(schedules::RemoveArgs),
-    /// Create the queue's tables, or print their SQL
+    /// Create or upgrade the queue's tables, or print their SQL
     Migrate(migrate::Args),
     /// Check the server, the account, the schema, topics and groups
     Doctor(doctor::Args),

@@ -1,0 +1,104 @@
+//! Claimed messages that have not started.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::claimed::Claim;
+use super::pacing::Permit;
+use super::plan::Plan;
+use super::rules::prefetch::Pace;
+use crate::budget::Spent;
+use crate::store::Row;
+
+/// A message that could not start for this long is given back, for other instances to take.
+pub(super) const PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Debug)]
+pub(super) struct Delivery {
+    pub(super) claim: Claim,
+    pub(super) row: Row,
+    pub(super) claimed_at: Instant,
+    /// How long it had been due by then.
+    pub(super) lag: Duration,
+    /// When it expires, by this machine's clock and never too late.
+    pub(super) deadline: Option<Instant>,
+    /// Its share of a rate limit.
+    pub(super) permit: Option<Arc<Permit>>,
+    pub(super) _spent: Spent,
+}
+
+impl Delivery {
+    /// When its batch starts, full or not. The time that an ordered message has spent behind its key
+    /// counts, because what could fill the batch may be waiting behind it in turn.
+    fn batch_due(&self, plan: &Plan) -> Instant {
+        self.claimed_at
+            + plan.batch_wait.saturating_sub(if self.claim.ordered {
+                self.lag
+            } else {
+                Duration::ZERO
+            })
+    }
+
+    fn is_stale(&self, plan: &Plan, now: Instant) -> bool {
+        now >= self.batch_due(plan) + PATIENCE
+            || !self.claim.is_safe()
+            || self.permit.as_ref().is_some_and(|permit| permit.until <= now)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Buffer {
+    pub(super) deliveries: VecDeque<Delivery>,
+    pub(super) bytes: usize,
+    /// Calls of the handler that are running.
+    pub(super) running: usize,
+    pub(super) pace: Pace,
+}
+
+impl Buffer {
+    pub(super) fn push(&mut self, delivery: Delivery) {
+        self.bytes += delivery.claim.bytes;
+        self.deliveries.push_back(delivery);
+    }
+
+    /// How many messages the next call takes, if one may start now. `full` says that no more can be claimed.
+    pub(super) fn next_call(&self, plan: &Plan, full: bool, now: Instant) -> Option<usize> {
+        let first = self.deliveries.front()?;
+        if self.running >= plan.concurrency || first.is_stale(plan, now) {
+            return None;
+        }
+        // A suspect runs alone, so that it takes no batch down with it.
+        let plain = self
+            .deliveries
+            .iter()
+            .take(plan.batch_size)
+            .take_while(|it| !it.claim.is_suspect())
+            .count();
+        let full = full || plain == plan.batch_size || plain < self.deliveries.len();
+        (full || now >= first.batch_due(plan)).then_some(plain.max(1))
+    }
+
+    pub(super) fn take(&mut self, count: usize) -> Vec<Delivery> {
+        let taken: Vec<Delivery> = self.deliveries.drain(..count).collect();
+        self.bytes -= taken.iter().map(|delivery| delivery.claim.bytes).sum::<usize>();
+        taken
+    }
+
+    /// When the first message next needs attention: to start its batch, or to be given back.
+    pub(super) fn alarm(&self, plan: &Plan, now: Instant) -> Option<Instant> {
+        let due = self.deliveries.front()?.batch_due(plan);
+        Some(if self.running < plan.concurrency && due > now { due } else { due + PATIENCE })
+    }
+
+    /// Takes everything, if `all` or if the first message has waited too long or may be gone.
+    pub(super) fn take_stale(&mut self, plan: &Plan, all: bool, now: Instant) -> Vec<Delivery> {
+        if !self.deliveries.front().is_some_and(|first| all || first.is_stale(plan, now)) {
+            return Vec::new();
+        }
+        self.pace = Pace::default();
+        self.take(self.deliveries.len())
+    }
+}

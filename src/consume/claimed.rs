@@ -1,0 +1,86 @@
+//! A claim on one message, from the moment it is won until it is settled.
+
+use std::sync::Arc;
+
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::subscription::Subscription;
+use super::suspects::Containment;
+use crate::Priority;
+use crate::instance::Token;
+use crate::store::{Counts, Fence, Row, Stray};
+use crate::time::Micros;
+
+#[derive(Debug)]
+pub(crate) struct Claim {
+    pub(super) fence: Fence,
+    pub(super) counts: Counts,
+    pub(super) bytes: usize,
+    pub(super) ordered: bool,
+    pub(super) execute_at: Micros,
+    pub(super) priority: Priority,
+    pub(super) batch: Arc<Batch>,
+}
+
+/// What the messages that were claimed together share.
+#[derive(Debug)]
+pub(super) struct Batch {
+    pub(super) subscription: Arc<Subscription>,
+    /// They were claimed for their dead-letter callback.
+    pub(super) in_callback: bool,
+    pub(super) containment: Option<Containment>,
+    /// `None` for a claim that is being taken back.
+    pub(super) token: Option<Token>,
+    _task: TaskTrackerToken,
+}
+
+impl Batch {
+    pub(super) fn new(
+        subscription: &Arc<Subscription>,
+        token: Option<Token>,
+        in_callback: bool,
+        containment: Option<Containment>,
+    ) -> Arc<Self> {
+        let (subscription, _task) = (subscription.clone(), subscription.tasks.token());
+        Arc::new(Self { subscription, in_callback, containment, token, _task })
+    }
+
+    pub(super) fn claim(self: &Arc<Self>, row: &Row) -> Claim {
+        Claim {
+            fence: Fence { row: row.id, token: self.token.as_ref().map_or(0, |token| token.value) },
+            counts: row.counts,
+            bytes: row.content.bytes(),
+            ordered: row.content.ordering_key.is_some(),
+            execute_at: row.execute_at,
+            priority: row.priority,
+            batch: self.clone(),
+        }
+    }
+}
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        if self.containment.take().is_some() {
+            self.subscription.wake();
+        }
+    }
+}
+
+impl Claim {
+    /// Takes over a claim that nobody works on.
+    pub(super) fn stray(subscription: &Arc<Subscription>, stray: &Stray) -> Self {
+        let Stray { fence, counts, bytes, ordered, execute_at, in_callback, .. } = *stray;
+        // If it has another priority, the scan finds it.
+        let (priority, batch) =
+            (Priority::Normal, Batch::new(subscription, None, in_callback, None));
+        Self { fence, counts, bytes, ordered, execute_at, priority, batch }
+    }
+
+    pub(super) fn is_safe(&self) -> bool {
+        self.batch.token.as_ref().is_some_and(Token::is_safe)
+    }
+
+    pub(super) fn is_suspect(&self) -> bool {
+        self.batch.containment.is_some()
+    }
+}

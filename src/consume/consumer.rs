@@ -1,0 +1,211 @@
+//! A running subscription: its buffer between claims and calls, and its ending.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use super::buffer::{Buffer, Delivery, PATIENCE};
+use super::calls::Calls;
+use super::claimed::{Batch, Claim};
+use super::pacing::{Pacing, Permit};
+use super::plan::Plan;
+use super::rules::policy::Ending;
+use super::rules::prefetch::{self, Load, Pace, Room};
+use super::settle::Settler;
+use super::subscription::Subscription;
+use super::suspects::{Admission, Containment, Suspects};
+use super::unsettled::Unsettled;
+use crate::budget::Budget;
+use crate::instance::{Instance, Token};
+use crate::store::{Claimant, LimitRequest, Row, Spares, Stray};
+use crate::time::Micros;
+
+/// After the grace period, how long an ending waits for the database.
+const SETTLE_GRACE: Duration = Duration::from_secs(5);
+
+/// What all consumers of one instance share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) settler: Settler,
+    pub(crate) calls: Calls,
+    pub(super) suspects: Suspects,
+    /// The bytes that are claimed and not yet started.
+    ahead: Arc<Budget>,
+}
+
+impl Shared {
+    pub(super) fn new(instance: &Arc<Instance>) -> Arc<Self> {
+        let (settler, ahead) =
+            (Settler::new(instance.clone()), Budget::new(instance.config.channel_bytes));
+        Arc::new(Self { settler, calls: Calls::default(), suspects: Suspects::new(), ahead })
+    }
+
+    /// Fails the messages of calls that block their thread past their timeout. Returns how many such
+    /// calls have still not returned.
+    pub(crate) fn abandon_blocked(&self, outages: u64) -> usize {
+        let blocked = self.calls.take_blocked();
+        let count = blocked.len();
+        for (timeout, claims) in blocked {
+            let failure =
+                || format!("timed out after {timeout:?}, and still blocks its thread").into();
+            claims.into_iter().for_each(|it| {
+                self.settler.submit(Unsettled::failed(it, failure(), outages), true)
+            });
+        }
+        count
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Consumer {
+    pub(crate) subscription: Arc<Subscription>,
+    pub(super) shared: Arc<Shared>,
+    pub(super) buffer: Mutex<Buffer>,
+    pub(super) spares: Arc<Spares>,
+    pub(super) pacing: Arc<Pacing>,
+}
+
+/// The messages of one call, and its right to run.
+pub(super) type Call = (Arc<Plan>, Vec<Delivery>, Option<Admission>);
+
+impl Consumer {
+    pub(super) fn new(subscription: Subscription, shared: Arc<Shared>) -> Arc<Self> {
+        let (buffer, spares, pacing) = (Mutex::default(), Spares::new(), Arc::default());
+        Arc::new(Self { subscription: Arc::new(subscription), shared, buffer, spares, pacing })
+    }
+
+    fn out_of_bytes(&self, buffer: &Buffer) -> bool {
+        let budget = self.subscription.instance.config.channel_bytes;
+        prefetch::out_of_bytes(buffer.bytes, self.shared.ahead.left(), budget)
+    }
+
+    pub(super) fn room(&self, plan: &Plan) -> Room {
+        let buffer = self.buffer.lock();
+        let load = Load {
+            concurrency: plan.concurrency,
+            batch_size: plan.batch_size,
+            running: buffer.running,
+            buffered: buffer.deliveries.len(),
+            out_of_bytes: self.out_of_bytes(&buffer),
+            unsettled: self.subscription.unsettled.load(Relaxed),
+        };
+        prefetch::room(buffer.pace, load)
+    }
+
+    pub(super) fn claimant(&self, plan: &Plan, token: &Token) -> Claimant {
+        let quick = plan.batch_wait <= PATIENCE && self.buffer.lock().pace.quick().is_some();
+        let limits = LimitRequest {
+            limits: plan.limits,
+            idle: self.room(plan).idle,
+            starts_within: plan.batch_wait
+                + PATIENCE
+                + PATIENCE.max(*self.pacing.latency.lock() * 2),
+            started: self.pacing.reports(),
+        };
+        let settles_soon = quick && !self.spares.were_asked_for();
+        Claimant {
+            group: self.subscription.group.clone(),
+            token: token.value,
+            settles_soon,
+            limits,
+        }
+    }
+
+    /// Buffers claimed rows. The database's clock read `now` at some moment after `asked`.
+    pub(super) fn accept(
+        &self,
+        rows: Vec<Row>,
+        (asked, now): (Instant, Micros),
+        batch: &Arc<Batch>,
+        permit: Option<Arc<Permit>>,
+    ) {
+        let (claimed_at, mut buffer) = (Instant::now(), self.buffer.lock());
+        for row in rows {
+            buffer.push(Delivery {
+                claim: batch.claim(&row),
+                _spent: self.shared.ahead.spend(row.content.bytes()),
+                deadline: row.expires_at.and_then(|at| asked.checked_add(at.since(now))),
+                lag: now.since(row.execute_at.max(row.created_at)),
+                permit: permit.clone(),
+                claimed_at,
+                row,
+            });
+        }
+    }
+
+    /// Takes the messages for one call, if a call may start now.
+    pub(super) fn next_call(&self) -> Option<Call> {
+        let (plan, mut buffer) = (self.subscription.plan(), self.buffer.lock());
+        let count = buffer.next_call(&plan, self.out_of_bytes(&buffer), Instant::now())?;
+        if self.subscription.stopped.is_cancelled() {
+            return None;
+        }
+        let containment = buffer.deliveries.front()?.claim.batch.containment.as_ref();
+        let admission = match containment.is_some_and(Containment::is_isolation) {
+            true => None,
+            false => Some(self.shared.suspects.try_admit()?),
+        };
+        buffer.running += 1;
+        Some((plan, buffer.take(count), admission))
+    }
+
+    pub(super) fn settle(&self, unsettled: Unsettled) {
+        let last = self.buffer.lock().deliveries.is_empty();
+        self.shared.settler.submit(unsettled, last);
+    }
+
+    /// Gives back the buffered messages, if `all` or if they have waited too long.
+    pub(super) fn release_buffer(&self, all: bool) {
+        let stale = self.buffer.lock().take_stale(&self.subscription.plan(), all, Instant::now());
+        stale.into_iter().for_each(|it| self.settle(Unsettled::new(it.claim, Ending::Released)));
+    }
+
+    /// The outcome for a claim that nobody works on. `crashed` says that its owner is gone.
+    pub(crate) fn recover(&self, stray: &Stray, crashed: bool) -> Unsettled {
+        Unsettled::new(
+            Claim::stray(&self.subscription, stray),
+            if crashed { Ending::Crashed } else { Ending::Released },
+        )
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.subscription.plan().timeout
+    }
+
+    pub(super) fn replace(&self, plan: Arc<Plan>) {
+        *self.subscription.plan.write() = plan;
+        self.buffer.lock().pace = Pace::default();
+        self.subscription.freed.store(true, Relaxed);
+        self.subscription.wake();
+        self.subscription.lanes.callback.hurry();
+    }
+
+    /// Stops claiming, returns what has not started, lets handlers finish until the deadline,
+    /// cancels the rest, and waits until all of it is written.
+    pub(super) async fn end(self: Arc<Self>) {
+        let Subscription { instance, group, stopped, cancelled, tasks, .. } = &*self.subscription;
+        stopped.cancel();
+        self.release_buffer(true);
+        tasks.close();
+        if timeout(instance.config.shutdown_grace, tasks.wait()).await.is_ok() {
+            return;
+        }
+        let (topic, group) = (&*group.topic, &*group.name);
+        tracing::warn!(
+            topic,
+            group,
+            "the shutdown grace is over, so running handlers are cancelled"
+        );
+        cancelled.cancel();
+        if timeout(SETTLE_GRACE, tasks.wait()).await.is_err() {
+            tracing::warn!(
+                topic,
+                group,
+                "the subscription ended with messages unsettled; they will run again"
+            );
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Starting, replacing and ending subscriptions.
+
+pub(super) mod builder;
+pub(super) mod registry;
+mod rejoin;

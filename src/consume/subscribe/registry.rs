@@ -1,0 +1,247 @@
+//! Adding, replacing and ending the subscriptions of one queue.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+use tokio_util::sync::DropGuard;
+use tokio_util::task::TaskTracker;
+
+use crate::consume::consumer::{Consumer, Shared};
+use crate::consume::plan::Plan;
+use crate::consume::subscription::Subscription;
+use crate::consume::{callback, claim};
+use crate::instance::Instance;
+use crate::store::{self, GroupId, GroupRef};
+use crate::wake::TopicLanes;
+use crate::{Error, route};
+
+/// Longer than a claim whose reply was lost can take to show up.
+const REMEMBER_LEFT: Duration = Duration::from_secs(120);
+
+#[derive(Debug)]
+pub(crate) struct Subscriptions {
+    pub(crate) instance: Arc<Instance>,
+    pub(crate) shared: Arc<Shared>,
+    pub(super) state: Mutex<State>,
+    /// Set with each change. It is false until the first, since a sender needs no heartbeat.
+    consuming: watch::Sender<bool>,
+    ending: TaskTracker,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct State {
+    topics: HashMap<Arc<str>, Subscribed>,
+    /// The groups that this instance has registered without subscribing, by topic.
+    pub(super) declared: HashMap<String, BTreeSet<String>>,
+    /// When this instance left each group. A claim whose reply was lost may still be there.
+    left: HashMap<GroupId, Instant>,
+    /// Subscriptions keep a queue running after its last handle is dropped.
+    keep_alive: Option<Arc<Subscriptions>>,
+}
+
+/// One topic.
+#[derive(Debug)]
+struct Subscribed {
+    lanes: Arc<TopicLanes>,
+    groups: HashMap<Arc<str>, Arc<Consumer>>,
+    _router: DropGuard,
+}
+
+#[derive(Debug)]
+pub(super) struct Request {
+    pub(super) topic: Arc<str>,
+    pub(super) group: String,
+    pub(super) plan: Arc<Plan>,
+    pub(super) replace: bool,
+}
+
+impl State {
+    fn get(&self, topic: &str, group: &str) -> Option<&Arc<Consumer>> {
+        self.topics.get(topic)?.groups.get(group)
+    }
+
+    pub(super) fn lists(&self, consumer: &Arc<Consumer>) -> bool {
+        let GroupRef { topic, name, .. } = &consumer.subscription.group;
+        self.get(topic, name).is_some_and(|listed| Arc::ptr_eq(listed, consumer))
+    }
+}
+
+impl Subscriptions {
+    pub(crate) fn new(instance: Arc<Instance>) -> Arc<Self> {
+        let (state, consuming, ending) =
+            (Mutex::default(), watch::Sender::new(false), TaskTracker::new());
+        Arc::new(Self { shared: Shared::new(&instance), instance, state, consuming, ending })
+    }
+
+    pub(crate) fn consuming(&self) -> watch::Receiver<bool> {
+        self.consuming.subscribe()
+    }
+
+    /// Has the next heartbeat written now, because it names the groups that this instance runs.
+    pub(super) fn announce(&self) {
+        self.consuming.send_replace(true);
+    }
+
+    pub(crate) async fn declare(&self, topic: &str, groups: Vec<String>) -> Result<(), Error> {
+        let Instance { store, config, .. } = &*self.instance;
+        store.declare(topic, &groups, config.chosen_retention()).await?;
+        self.state.lock().declared.entry(topic.to_owned()).or_default().extend(groups);
+        Ok(())
+    }
+
+    pub(super) async fn add(self: &Arc<Self>, request: Request) -> Result<(), Error> {
+        let Request { topic, group: name, plan, replace } = request;
+        let existing = |state: &State| match state.get(&topic, &name) {
+            _ if self.instance.shutdown.is_cancelled() => Err(Error::ShutDown),
+            Some(_) if !replace => {
+                Err(Error::AlreadySubscribed { topic: topic.to_string(), group: name.clone() })
+            }
+            existing => Ok(existing.cloned()),
+        };
+        existing(&self.state.lock())?;
+        let (group, all) = self.register(&topic, &name, &plan).await?;
+
+        // Nothing below awaits, so a dropped future leaves no half of a subscription.
+        let mut state = self.state.lock();
+        match existing(&state)? {
+            Some(it)
+                if it.subscription.group == group && !it.subscription.stopped.is_cancelled() =>
+            {
+                it.replace(plan)
+            }
+            _ => self.start(&mut state, group, plan, &all),
+        }
+        Ok(())
+    }
+
+    /// Stores a group with its retention and limits. Returns it, and all groups of its topic.
+    pub(super) async fn register(
+        &self,
+        topic: &Arc<str>,
+        name: &str,
+        plan: &Plan,
+    ) -> store::Result<(GroupRef, Vec<GroupId>)> {
+        let groups = self.instance.store.declare(topic, &[name.into()], plan.retention).await?;
+        let id = groups.iter().find(|group| group.name == name).map(|group| group.id);
+        let id =
+            id.ok_or(store::Error::unexpected("the group was removed as it was registered"))?;
+        self.instance.store.publish_limits(id, plan.limits).await?;
+        Ok((
+            GroupRef { id, topic: topic.clone(), name: name.into() },
+            groups.iter().map(|group| group.id).collect(),
+        ))
+    }
+
+    /// Starts a subscription, in place of any that has its names and an earlier id.
+    pub(super) fn start(
+        self: &Arc<Self>,
+        state: &mut State,
+        group: GroupRef,
+        plan: Arc<Plan>,
+        all: &[GroupId],
+    ) {
+        let instance = &self.instance;
+        self.end(state, &group.topic, &group.name);
+        instance.monitor.clear(&group.to_string());
+        state.left.remove(&group.id);
+        state.keep_alive = Some(self.clone());
+        let topic = state.topics.entry(group.topic.clone()).or_insert_with(|| {
+            let (lanes, stopped) = (
+                TopicLanes::new(&group.topic, &instance.scan, &instance.config),
+                instance.shutdown.child_token(),
+            );
+            instance.outbox.subscribed.insert(group.topic.clone(), lanes.clone());
+            tokio::spawn(route::run(instance.clone(), lanes.clone(), stopped.clone()));
+            Subscribed { lanes, groups: HashMap::new(), _router: stopped.drop_guard() }
+        });
+        let name = group.name.clone();
+        let consumer = Consumer::new(
+            Subscription::new(instance, &topic.lanes, group, plan),
+            self.shared.clone(),
+        );
+        topic.lanes.set_groups(all);
+        consumer.subscription.tasks.spawn(claim::run(consumer.clone()));
+        consumer.subscription.tasks.spawn(callback::run(consumer.clone()));
+        topic.groups.insert(name, consumer);
+        self.announce();
+    }
+
+    /// Ends one subscription gracefully. Returns whether there was one.
+    pub(crate) async fn remove(&self, topic: &str, group: &str) -> bool {
+        let Some(ending) = self.end(&mut self.state.lock(), topic, group) else { return false };
+        let _ = ending.await;
+        true
+    }
+
+    /// In a task, because the caller may be one of the handlers that this cancels.
+    pub(super) fn end(
+        &self,
+        state: &mut State,
+        topic: &str,
+        group: &str,
+    ) -> Option<JoinHandle<()>> {
+        let subscribed = state.topics.get_mut(topic)?;
+        let consumer = subscribed.groups.remove(group)?;
+        consumer.subscription.stopped.cancel();
+        subscribed.lanes.remove_group(consumer.subscription.group.id);
+        if subscribed.groups.is_empty() {
+            self.instance.outbox.subscribed.remove(topic);
+            state.topics.remove(topic);
+        }
+        state.left.insert(consumer.subscription.group.id, Instant::now());
+        self.announce();
+        Some(self.ending.spawn(consumer.end()))
+    }
+
+    /// Ends every subscription, once the shutdown has begun.
+    pub(crate) async fn end_all(&self) {
+        let State { topics, .. } = std::mem::take(&mut *self.state.lock());
+        self.instance.outbox.subscribed.clear();
+        join_all(
+            topics.into_values().flat_map(|topic| topic.groups.into_values()).map(Consumer::end),
+        )
+        .await;
+        self.ending.close();
+        self.ending.wait().await;
+    }
+
+    /// The groups that this instance has lately left.
+    pub(crate) fn left(&self) -> Vec<GroupId> {
+        self.state.lock().left.keys().copied().collect()
+    }
+
+    /// Forgets the groups that were left long before `checked`, when no claim of ours remained in them.
+    pub(crate) fn forget_left(&self, checked: Instant) {
+        let grace = self.instance.config.shutdown_grace;
+        self.state
+            .lock()
+            .left
+            .retain(|_, at| checked.saturating_duration_since(*at) < REMEMBER_LEFT + grace);
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Consumer>> {
+        self.state.lock().topics.values().flat_map(|topic| topic.groups.values().cloned()).collect()
+    }
+
+    /// The group of each subscription, and whether it has a dead-letter callback.
+    #[cfg(feature = "testing")]
+    pub(crate) fn groups(&self) -> Vec<(GroupId, bool)> {
+        self.all()
+            .iter()
+            .map(|it| (it.subscription.group.id, it.subscription.plan().callback.is_some()))
+            .collect()
+    }
+
+    /// Has every lane read from its head now, whatever the scan's pace.
+    #[cfg(feature = "testing")]
+    pub(crate) fn wake(&self) {
+        let head = crate::time::Micros::EARLIEST;
+        self.instance.scan.watches().iter().for_each(|watch| watch.expect(head, head));
+    }
+}

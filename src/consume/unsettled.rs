@@ -1,0 +1,198 @@
+//! An outcome that waits to be written, and what follows from it once it is.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::claimed::Claim;
+use super::rules::policy::Ending;
+use super::rules::prefetch::MOST_UNSETTLED;
+use super::subscription::Subscription;
+use crate::failure::Kind;
+use crate::history::{Event, Note};
+use crate::records::Status;
+use crate::store::{OrderingKey, Outcome, Settle, Settled, Transition};
+use crate::time::Micros;
+use crate::{Failure, Priority};
+
+/// A message weighs 1, and 1 more for each of these, since the binary log repeats its payload.
+const BYTES_PER_WEIGHT: usize = 8 << 10;
+/// Passing a key on is this much more work.
+const ORDERED_WEIGHT: usize = 5;
+/// A retry that is due sooner than this does not wait for a batch.
+const SOON: Duration = Duration::from_millis(20);
+
+#[derive(Debug)]
+pub(crate) struct Unsettled {
+    pub(super) claim: Claim,
+    pub(super) outcome: Outcome,
+    /// A failure that may still turn out not to count, and the number of outages before its call.
+    failure: Option<(Failure, u64)>,
+    pub(super) ended: Instant,
+    /// Writing it has failed by itself, so it is written alone.
+    pub(super) faulty: bool,
+}
+
+impl Unsettled {
+    pub(super) fn new(claim: Claim, ending: Ending) -> Self {
+        let mut it = Self {
+            claim,
+            outcome: Outcome::Done,
+            failure: None,
+            ended: Instant::now(),
+            faulty: false,
+        };
+        it.decide(ending);
+        it.subscription().unsettled.fetch_add(it.weight(), Relaxed);
+        it
+    }
+
+    /// `outages` is their number from before the call.
+    pub(super) fn failed(claim: Claim, failure: Failure, outages: u64) -> Self {
+        let in_callback = claim.batch.in_callback;
+        log(
+            &claim,
+            &failure,
+            if in_callback { "a dead-letter callback failed" } else { "the handler failed" },
+        );
+        let mut it = Self::new(claim, Ending::Failed(failure.clone()));
+        it.failure = Some((failure, outages));
+        it
+    }
+
+    fn decide(&mut self, ending: Ending) {
+        let Claim { counts, batch, .. } = &self.claim;
+        self.outcome =
+            batch.subscription.plan.read().policy.outcome(*counts, batch.in_callback, ending);
+    }
+
+    pub(super) fn subscription(&self) -> &Subscription {
+        &self.claim.batch.subscription
+    }
+
+    pub(super) fn is_undecodable(&self) -> bool {
+        self.failure.as_ref().is_some_and(|(failure, _)| failure.kind == Kind::Undecodable)
+    }
+
+    /// An undecodable payload uses a retry only once all `peers`, the group's other live instances,
+    /// have declined it.
+    pub(super) fn weigh_decline(&mut self, peers: &[u64], declined_by: &[u64]) {
+        let Some((failure, _)) = self.failure.take().filter(|_| !peers.is_empty()) else { return };
+        let counted = self.outcome.clone();
+        self.decide(Ending::Declined(failure));
+        if peers.iter().all(|peer| declined_by.contains(peer))
+            && let (Outcome::Other(declined), Outcome::Other(mut counted)) =
+                (self.outcome.clone(), counted)
+        {
+            // The decline is noted all the same, or the peers would wait for this instance next time.
+            counted.notes.splice(..0, declined.notes);
+            self.outcome = Outcome::Other(counted);
+        }
+    }
+
+    /// Decided at the last moment, because an earlier try to settle may be the first to meet an outage.
+    pub(super) fn to_settle(&mut self, outages: u64) -> Settle {
+        let in_callback = self.claim.batch.in_callback;
+        let excused = |(failure, before): &mut (Failure, u64)| {
+            *before != outages && (in_callback || failure.kind == Kind::Retry)
+        };
+        if let Some((failure, _)) = self.failure.take_if(excused) {
+            self.decide(Ending::Excused(failure));
+        }
+        let mut outcome = self.outcome.clone();
+        // A delay runs from the failure, not from the write.
+        if let Outcome::Other(rewrite) = &mut outcome {
+            rewrite.delay = rewrite.delay.map(|delay| delay.saturating_sub(self.ended.elapsed()));
+        }
+        let Claim { fence, ordered, .. } = self.claim;
+        Settle { fence, group: self.subscription().group.id, ordered, outcome }
+    }
+
+    pub(super) fn weight(&self) -> usize {
+        self.claim.bytes / BYTES_PER_WEIGHT + if self.claim.ordered { ORDERED_WEIGHT } else { 1 }
+    }
+
+    /// Something waits for this write: a quick retry, the next suspect, or, if this was the `last`
+    /// message in hand, the next of its key or a scarce slot.
+    pub(super) fn is_urgent(&self, last: bool) -> bool {
+        let soon = matches!(&self.outcome, Outcome::Other(rewrite) if rewrite.delay < Some(SOON));
+        let slots = || self.subscription().plan.read().limits.concurrency;
+        let scarce_slot = || slots().is_some_and(|slots| slots as usize <= MOST_UNSETTLED);
+        soon || self.claim.is_suspect() || (last && (self.claim.ordered || scarce_slot()))
+    }
+
+    /// Wakes the lane that the row has moved to, and counts the outcome.
+    pub(super) fn written(&self, outcome: &Outcome, settled: &Settled) {
+        let claim = &self.claim;
+        let (Subscription { lanes, meter, .. }, now) = (self.subscription(), settled.now);
+        let Outcome::Other(rewrite) = outcome else {
+            return done(claim, settled.passed_on.get(&claim.fence.row).map(|next| (*next, now)));
+        };
+        self.subscription().free_slot();
+        let due = rewrite.delay.map_or(claim.execute_at, |delay| now.plus(delay));
+        match rewrite.transition {
+            Transition::Requeue => lanes.ready[claim.priority].expect(due, now),
+            Transition::Suspect => lanes.suspect.expect(due, now),
+            Transition::Isolate => lanes.isolated.expect(due, now),
+            Transition::QueueCallback => lanes.callback.expect(due, now),
+            Transition::End { key, callback, .. } => {
+                if key == OrderingKey::PassOn && claim.ordered {
+                    lanes.follow_up.nudge(Duration::ZERO);
+                }
+                if callback {
+                    lanes.callback.nudge(Duration::ZERO);
+                }
+            }
+            _ => {}
+        }
+        let (Some(Note { event, text }), id) = (rewrite.notes.last(), claim.fence.row.id) else {
+            return;
+        };
+        match rewrite.transition {
+            Transition::GiveUpCallback => {
+                let subject = format!("the dead-letter callback of {}", self.subscription().group);
+                let problem = format!(
+                    "given up for {} messages, the last of them {id}",
+                    meter.gave_up_callback(id, text)
+                );
+                self.subscription().instance.monitor.warn(&subject, &problem);
+            }
+            Transition::End { status: Status::Dead, .. } => meter.died(id, text),
+            Transition::End { .. } => {}
+            _ if *event == Event::Failed => meter.failed(),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for Unsettled {
+    fn drop(&mut self) {
+        if self.subscription().unsettled.fetch_sub(self.weight(), Relaxed) >= MOST_UNSETTLED {
+            self.subscription().wake();
+        }
+    }
+}
+
+/// The message is marked done. `successor` is the due time of the one that got its key, and the time.
+pub(super) fn done(claim: &Claim, successor: Option<(Micros, Micros)>) {
+    let subscription = &claim.batch.subscription;
+    subscription.meter.done();
+    subscription.free_slot();
+    match successor {
+        Some((due, now)) => subscription.lanes.ready[Priority::Normal].expect(due, now),
+        None if claim.ordered => subscription.lanes.follow_up.nudge(Duration::ZERO),
+        None => {}
+    }
+}
+
+pub(super) fn log(claim: &Claim, failure: &Failure, what: &str) {
+    let Subscription { group, failure_log, .. } = &*claim.batch.subscription;
+    let (topic, group, id, reason) =
+        (&*group.topic, &*group.name, claim.fence.row.id, &failure.reason);
+    let postponed = matches!(failure.kind, Kind::Postpone { .. });
+    match (!postponed).then(|| failure_log.admit()).flatten() {
+        Some(repeats) => tracing::warn!(topic, group, id, ?reason, repeats, "{what}"),
+        None => tracing::debug!(topic, group, id, ?reason, "{what}"),
+    }
+}

@@ -1,0 +1,168 @@
+//! Locking the first rows of a lane, as a claim, the router and the purge all do first.
+//!
+//! The index is only read, and the rows are locked by primary key. A locking read of the index would
+//! keep the entries of the rows that it skips, and their settles would wait for it.
+
+use sqlx::MySqlConnection;
+
+use super::brief;
+use crate::limits::fitting;
+use crate::store::lane::STOP_AT_END;
+use crate::store::message::Listed;
+use crate::store::sql::{NOW_MICROS, fetch, fetch_and_last, get};
+use crate::store::{Lane, Position, Result, RowId, State, failures, rows};
+use crate::time::Micros;
+
+pub(crate) const EXPIRED: &str = "expired: it was not started by its deadline";
+/// The most entries that one look takes, to get past rows that are locked or have expired.
+const LONGEST_LOOK: usize = 2000;
+
+/// How much of a lane to take.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Window {
+    pub(crate) from: Position,
+    pub(crate) rows: usize,
+    pub(crate) bytes: usize,
+    /// Brief claims are likely, so it is worth a round trip to jump over them.
+    pub(crate) crowded: bool,
+}
+
+impl Window {
+    /// Smaller, for rows that will be written once for each of `groups`.
+    pub(crate) fn shared_by(self, groups: usize) -> Self {
+        let parts = groups.div_ceil(3).max(1);
+        Self { rows: self.rows.div_ceil(parts), bytes: self.bytes / parts, ..self }
+    }
+}
+
+/// How far a pass over a lane got.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Progress {
+    pub(crate) now: Micros,
+    pub(crate) rows: usize,
+    pub(crate) bytes: usize,
+    /// Where to go on, if the window filled up.
+    pub(crate) more: Option<Position>,
+    /// The lane has brief claims.
+    pub(crate) crowded: bool,
+    /// Where the first brief claim that it jumped over begins.
+    pub(crate) avoided: Option<Micros>,
+}
+
+pub(crate) struct Taken {
+    /// In the lane's order.
+    pub(in crate::store) listed: Vec<Listed>,
+    pub(crate) progress: Progress,
+    /// None of the rows has a token, so a brief claim may take them.
+    pub(crate) no_tokens: bool,
+    /// A slot of `mq_claim` that the instance does not use on this lane.
+    pub(crate) free_slot: u32,
+}
+
+/// Locks the due rows that nobody else has, and closes those that have expired. `begin` is what to
+/// run first.
+pub(crate) async fn take_due(
+    conn: &mut MySqlConnection,
+    begin: &str,
+    lane: &Lane,
+    window: Window,
+    instance: u64,
+) -> Result<Taken> {
+    let (outside, avoided) = match window.crowded {
+        true => brief::outside_claims(conn, lane, window.from, window.rows).await?,
+        false => Default::default(),
+    };
+    let (lane_rows, wanted) = (lane.condition(), failures::not_declined_by(instance));
+    let still_due = format!("{lane_rows} AND sort_key <= {NOW_MICROS} AND {wanted}");
+    let (mut begin, mut from, mut limit) = (begin, window.from, window.rows);
+    loop {
+        let sql = format!(
+            "{begin} SELECT {STOP_AT_END} id, copy, sort_key {entries}{outside} AND sort_key <= {NOW_MICROS}
+            ORDER BY sort_key, id LIMIT {limit}; SELECT {NOW_MICROS}",
+            entries = lane.entries(from),
+        );
+        let (seen, now) = fetch_and_last(conn, sql).await?;
+        let mut last =
+            seen.last().filter(|_| seen.len() == limit).map(Position::read).transpose()?;
+        let columns = Listed::columns(window.bytes / limit.max(1));
+        let locked =
+            rows::lock_and_read(conn, Some(lane), rows::ids(&seen)?, &columns, &still_due).await?;
+        let mut listed = locked.rows.iter().map(Listed::read).collect::<Result<Vec<_>>>()?;
+        listed.sort_unstable_by_key(Listed::position);
+
+        let fit = fitting(listed.iter().map(|listed| listed.size), window.bytes);
+        last = truncate(&mut listed, fit).or(last);
+        if lane.state != State::Callback {
+            close_expired(conn, &mut listed, Micros(now)).await?;
+        }
+        let more = truncate(&mut listed, window.rows).or(last).map(Position::next);
+        if let Some(next) = more.filter(|_| listed.is_empty() && limit < LONGEST_LOOK) {
+            (begin, from, limit) = ("", next, (limit * 4).min(LONGEST_LOOK));
+            continue;
+        }
+        let progress = Progress {
+            now: Micros(now),
+            rows: listed.len(),
+            bytes: listed.iter().map(|listed| listed.size).sum(),
+            more,
+            crowded: !locked.slots.is_empty() || avoided.is_some(),
+            avoided,
+        };
+        let no_tokens = locked.rows.iter().all(|row| get(row, "no_token").unwrap_or(false));
+        // Slots are used again, so that an old snapshot cannot make `mq_claim` grow.
+        let free_slot = (0..).find(|slot| !locked.slots.contains(&(instance, *slot))).unwrap_or(0);
+        return Ok(Taken { listed, progress, no_tokens, free_slot });
+    }
+}
+
+/// Keeps the first `count` rows. If that leaves any out, returns the position of the last one kept.
+fn truncate(listed: &mut Vec<Listed>, count: usize) -> Option<Position> {
+    let cut = listed.len() > count;
+    listed.truncate(count);
+    listed.last().filter(|_| cut).map(Listed::position)
+}
+
+/// They are closed here so that they use up no limit and get no copies.
+async fn close_expired(
+    conn: &mut MySqlConnection,
+    listed: &mut Vec<Listed>,
+    now: Micros,
+) -> Result<()> {
+    let is_expired = |listed: &mut Listed| listed.row.expires_at.is_some_and(|at| at <= now);
+    let expired: Vec<_> = listed.extract_if(.., is_expired).map(|listed| listed.row.id).collect();
+    if expired.is_empty() {
+        Ok(())
+    } else {
+        rows::update(conn, &failures::close(EXPIRED), expired).await
+    }
+}
+
+/// Locks the first rows of a lane of messages that have ended, up to the time `until`.
+pub(crate) async fn take_ended(
+    conn: &mut MySqlConnection,
+    lane: &Lane,
+    window: Window,
+    until: Micros,
+) -> Result<(Vec<RowId>, Progress)> {
+    let in_time = format!("sort_key <= {}", until.0);
+    let sql = format!(
+        "SELECT {STOP_AT_END} id, copy, size, sort_key {entries} AND {in_time} ORDER BY sort_key, id LIMIT {limit}",
+        entries = lane.entries(window.from),
+        limit = window.rows,
+    );
+    let seen = fetch(conn, sql).await?;
+    let sizes = seen.iter().map(|row| Ok(get::<u32>(row, "size")? as usize));
+    let sizes = sizes.collect::<Result<Vec<_>>>()?;
+    // The binary log repeats the payload of each row that is written.
+    let fit = fitting(sizes.iter().copied(), window.bytes);
+    let last = seen[..fit].last().filter(|_| fit < seen.len() || fit == window.rows);
+    let progress = Progress {
+        rows: fit,
+        bytes: sizes[..fit].iter().sum(),
+        more: last.map(Position::read).transpose()?.map(Position::next),
+        ..Progress::default()
+    };
+    let condition = format!("{} AND {in_time}", lane.condition());
+    let locked = rows::lock(conn, rows::ids(&seen[..fit])?, &condition).await?;
+    Ok((locked.into_iter().collect(), progress))
+}

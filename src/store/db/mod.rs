@@ -1,0 +1,87 @@
+//! The database itself: its connections and settings, and the application's pool.
+
+pub(super) mod connections;
+pub(super) mod pooled_tx;
+pub(super) mod server;
+pub(super) mod spares;
+pub(super) mod sql;
+pub(super) mod writers;
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sqlx::MySqlPool;
+
+use super::{Result, error, schema};
+use connections::Connections;
+use server::Server;
+
+/// Shared by claims, settles, the scan and upkeep. The heartbeat has one more to itself.
+const WORK_CONNECTIONS: usize = 5;
+const ADMIN_CONNECTIONS: usize = 2;
+const ADMIN_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(crate) struct Store {
+    /// Random, so that each start of a process is a new instance.
+    pub(crate) instance: u64,
+    pub(super) pool: MySqlPool,
+    pub(super) server: Server,
+    pub(super) work: Connections,
+    pub(super) heartbeat: Connections,
+    /// Apart, so that a slow search holds up no message and counts as no outage.
+    pub(super) admin: Connections,
+    /// Until then, the pool may hold connections to a former primary.
+    pub(super) doubt_until: Mutex<Instant>,
+    pub(super) pressure: spares::Pressure,
+}
+
+/// 62 random bits. Other languages' drivers are happier below 2^63.
+pub(crate) fn random_id() -> u64 {
+    uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 2)
+}
+
+impl Store {
+    /// Refuses a server or schema on which a promise would not hold.
+    pub(crate) async fn open(
+        pool: MySqlPool,
+        stuck_timeout: Duration,
+    ) -> Result<Self, crate::Error> {
+        let server = schema::check(&pool).await?;
+        let work = Connections::new(&pool, &server, stuck_timeout, WORK_CONNECTIONS);
+        let heartbeat = work.sibling((stuck_timeout / 3).max(Duration::from_secs(1)));
+        let admin = Connections::new(&pool, &server, ADMIN_PATIENCE, ADMIN_CONNECTIONS);
+        let store = Self {
+            instance: random_id(),
+            admin,
+            pool,
+            server,
+            work,
+            heartbeat,
+            doubt_until: Mutex::new(Instant::now()),
+            pressure: Default::default(),
+        };
+        store.check_one_writer().await?;
+        Ok(store)
+    }
+
+    /// Goes up each time this instance loses the database.
+    pub(crate) fn outages(&self) -> u64 {
+        self.work.outages()
+    }
+
+    /// The largest payload that fits in one of the server's packets.
+    pub(crate) fn max_payload_bytes(&self) -> usize {
+        self.server.statement_bytes()
+    }
+
+    pub(crate) async fn ping(&self, deadline: Duration) -> Result<()> {
+        let ping = self.work.run(|conn| Box::pin(sql::execute(conn, "DO 0")));
+        error::within(deadline, ping).await.map(drop)
+    }
+
+    /// Closes the connections that are not in use. Later calls open new ones.
+    pub(crate) async fn disconnect(&self) {
+        tokio::join!(self.work.close_idle(), self.admin.close_idle());
+    }
+}

@@ -1,0 +1,232 @@
+//! A transaction on a connection from the application's pool, which always goes back clean.
+
+use std::ops::{Deref, DerefMut};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use sqlx::mysql::MySqlTransactionManager as Manager;
+use sqlx::pool::PoolConnection;
+use sqlx::{MySql, MySqlPool, SqlSafeStr, Transaction};
+use sqlx_core::transaction::TransactionManager;
+
+use super::connections::connect;
+use super::spares::{self, LONGEST_LOAN};
+use super::sql::{CALLER_DEADLINE as DEADLINE, PROBE, execute, fetch_and_last};
+use crate::Error;
+use crate::finish::to_the_end;
+use crate::store::error::{NO_SAVEPOINT, within};
+use crate::store::rows::BY_ID;
+use crate::store::state::CLAIMED;
+use crate::store::{Fence, Result, Store, Transition};
+
+/// How long a dropped transaction's last statement may go on before its connection is closed.
+const ROLLBACK_DEADLINE: Duration = Duration::from_secs(2);
+
+/// A former primary refuses this, before the caller has run anything on it.
+const BEGIN: &str = "START TRANSACTION READ WRITE";
+/// With autocommit off, what a handler writes after a swallowed deadlock stays uncommitted, and the
+/// missing savepoint tells of it.
+const BEGIN_SETTLING: &str =
+    "START TRANSACTION READ WRITE; SET autocommit = 0; SAVEPOINT mq_handler";
+/// Changes nothing after an update of one row, and is otherwise refused with [`WRONG_VALUE`].
+const FAIL_UNLESS_ONE_ROW: &str = "SET autocommit = IF(ROW_COUNT() = 1, 0, 2)";
+const WRONG_VALUE: u16 = 1231;
+/// After a refusal, how long the pool's connections are tested before use.
+const DOUBT: Duration = Duration::from_secs(10);
+
+pub(crate) type Spares = spares::Spares<PooledTx>;
+type Inner = Transaction<'static, MySql>;
+
+/// The claim that a handler's transaction settles.
+#[derive(Clone, Debug)]
+pub(crate) struct TxClaim {
+    pub(crate) fence: Fence,
+    /// The claim is a brief one, so the row does not have the fence yet.
+    pub(crate) brief: bool,
+    pub(crate) spares: Arc<Spares>,
+}
+
+#[derive(Debug)]
+pub(crate) struct PooledTx {
+    /// Taken only by what consumes it.
+    tx: Option<Inner>,
+    pool: MySqlPool,
+    claim: Option<TxClaim>,
+    /// When the connection left the pool.
+    acquired: Instant,
+}
+
+impl Store {
+    /// Begins a transaction, passing over connections that still lead to a former primary.
+    pub(crate) async fn begin(&self, claim: Option<TxClaim>) -> Result<PooledTx> {
+        if let Some(TxClaim { fence, brief: true, .. }) = claim {
+            self.write_out(fence).await?;
+        }
+        if let Some(mut spare) = claim.as_ref().and_then(|claim| claim.spares.take()) {
+            spare.claim = claim;
+            return Ok(spare);
+        }
+        let mut attempts = self.pool.size() + 1;
+        loop {
+            let conn = self.pressure.watch(self.pool.acquire()).await?;
+            let doubted = *self.doubt_until.lock() > Instant::now();
+            let begin = begin(conn, self.pool.clone(), claim.clone(), doubted);
+            match within(DEADLINE, to_the_end(begin)).await {
+                Err(error) if error.is_read_only() && attempts > 0 => {
+                    *self.doubt_until.lock() = Instant::now() + DOUBT;
+                    attempts -= 1;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Must run to its end. `alive` says that nothing has run since the transaction was last probed.
+    pub(crate) async fn commit(&self, mut tx: PooledTx, alive: bool) -> Result<(), Error> {
+        let spares = tx.claim.as_ref().map(|claim| claim.spares.clone());
+        let spares =
+            spares.filter(|_| tx.acquired.elapsed() < LONGEST_LOAN && !self.pressure.is_high());
+        let sql = match &tx.claim {
+            Some(claim) => Some(self.settling_commit(claim.fence, spares.is_some())),
+            // Any other depth is a nested transaction that the caller leaked.
+            None if alive && Manager::get_transaction_depth(&tx) == 1 => None,
+            None => Some(format!("{PROBE}; COMMIT")),
+        };
+        // Not `Transaction::commit`, which would keep the pool's slot for good if no answer came.
+        let commit = async {
+            match sql {
+                Some(sql) => execute(&mut tx, sql).await.map(drop),
+                // sqlx knows of this one, so no idle ROLLBACK follows it.
+                None => Ok(Manager::commit(&mut tx).await?),
+            }
+        };
+        within(DEADLINE, commit).await.map_err(|error| match error.number() {
+            Some(WRONG_VALUE) => Error::ClaimLost,
+            Some(NO_SAVEPOINT) => Error::TransactionLost(None),
+            _ if error.is_conflict() || error.is_read_only() => {
+                Error::TransactionLost(Some(error.into()))
+            }
+            _ => Error::CommitUnknown(error.into()),
+        })?;
+        match spares {
+            Some(spares) => spares.put(tx),
+            None => drop(tx.tx.take()),
+        }
+        Ok(())
+    }
+
+    /// One packet, so that a host that vanishes cannot leave the message's row locked. The server
+    /// stops at the first error, so a failed check means no commit.
+    fn settling_commit(&self, Fence { row, token }: Fence, chain: bool) -> String {
+        format!(
+            "/* mq:commit */ {prefix}UPDATE {BY_ID} SET {done}
+            WHERE id = {id} AND copy = {copy} AND token = {token} AND {CLAIMED};
+            {FAIL_UNLESS_ONE_ROW}; RELEASE SAVEPOINT mq_handler; COMMIT {then}",
+            prefix = self.server.past_snapshot(),
+            done = Transition::DONE.sql(),
+            id = row.id,
+            copy = row.copy,
+            then = if chain { "AND CHAIN; SAVEPOINT mq_handler" } else { "; SET autocommit = 1" },
+        )
+    }
+}
+
+async fn begin(
+    mut conn: PoolConnection<MySql>,
+    pool: MySqlPool,
+    claim: Option<TxClaim>,
+    doubted: bool,
+) -> Result<PooledTx> {
+    // Tested apart, because sqlx puts a connection whose `begin` failed back in the pool.
+    if doubted && let Err(error) = execute(&mut conn, format!("{BEGIN}; ROLLBACK")).await {
+        conn.close_on_drop();
+        return Err(error);
+    }
+    let statement = claim.as_ref().map_or(BEGIN, |_| BEGIN_SETTLING).into_sql_str();
+    // What `Pool::begin` calls, apart from the wait for a connection, which may be cancelled.
+    let tx = Transaction::begin(conn, Some(statement)).await?;
+    Ok(PooledTx { tx: Some(tx), pool, claim, acquired: Instant::now() })
+}
+
+impl PooledTx {
+    /// Must run to its end.
+    pub(crate) async fn rollback(mut self) -> Result<(), Error> {
+        match self.tx.take() {
+            Some(tx) => Ok(roll_back(tx, self.pool.clone(), self.claim.is_some(), DEADLINE).await?),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Drop for PooledTx {
+    fn drop(&mut self) {
+        if let (Some(tx), Ok(runtime)) = (self.tx.take(), tokio::runtime::Handle::try_current()) {
+            let settling = self.claim.is_some();
+            runtime.spawn(roll_back(tx, self.pool.clone(), settling, ROLLBACK_DEADLINE));
+        }
+    }
+}
+
+/// A query that was dropped midway can leave replies unread, and sqlx would then hang or hand them
+/// to the next user. So the connection has to echo a number, or it is closed.
+async fn roll_back(
+    mut tx: Inner,
+    pool: MySqlPool,
+    settling: bool,
+    deadline: Duration,
+) -> Result<()> {
+    let asked = i64::from(fastrand::u32(1..));
+    let restore = if settling { "SET autocommit = 1;" } else { "" };
+    // A reader such as Aurora's lets a transaction begin and refuses its writes. It echoes wrongly.
+    let sql = format!("ROLLBACK; {restore} SELECT {asked} + @@innodb_read_only");
+    let echo = async {
+        match fetch_and_last::<i64>(&mut tx, &sql).await {
+            // The error of a dropped query, which sqlx reports without having sent ours.
+            Err(error) if error.number().is_some() => fetch_and_last(&mut tx, &sql).await,
+            result => result,
+        }
+    };
+    let echo = AssertUnwindSafe(within(deadline, echo)).catch_unwind();
+    let result = match echo.await {
+        Ok(Ok((_, echo))) if echo == asked => return Ok(()),
+        Ok(Err(error)) => Err(error),
+        _ => Ok(()),
+    };
+    tokio::spawn(discard(tx, pool));
+    result
+}
+
+/// A sqlx transaction does not give up its connection, except in exchange for another. It gets one
+/// that the server has hung up on, which the pool then throws away.
+async fn discard(mut tx: Inner, pool: MySqlPool) {
+    while !pool.is_closed() {
+        let spare = within(ROLLBACK_DEADLINE * 5, async {
+            let mut spare = connect(&pool).await?;
+            match execute(&mut spare, "ROLLBACK RELEASE").await {
+                // Galera hangs up before it answers.
+                Err(error) if !error.is_disconnect() => Err(error),
+                _ => Ok(spare),
+            }
+        });
+        match spare.await {
+            Ok(spare) => return *tx = spare,
+            Err(_) => tokio::time::sleep(Duration::from_millis(250)).await,
+        }
+    }
+}
+
+impl Deref for PooledTx {
+    type Target = Inner;
+
+    fn deref(&self) -> &Inner {
+        self.tx.as_ref().expect("only consuming it takes its transaction")
+    }
+}
+
+impl DerefMut for PooledTx {
+    fn deref_mut(&mut self) -> &mut Inner {
+        self.tx.as_mut().expect("only consuming it takes its transaction")
+    }
+}

@@ -1,0 +1,167 @@
+//! Reading a message's row, as a claim and the router do.
+
+use std::collections::HashMap;
+
+use sqlx::MySqlConnection;
+use sqlx::mysql::MySqlRow;
+
+use super::payloads::{self, PAYLOAD};
+use super::sql::{EPOCH, get, micros, optional_text};
+use super::{GroupId, Position, Result, RowId, rows};
+use crate::Priority;
+use crate::time::Micros;
+
+/// What the sender gave.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Content {
+    pub(crate) payload: Vec<u8>,
+    /// A JSON object.
+    pub(crate) headers: Option<String>,
+    pub(crate) dedup_key: Option<Vec<u8>>,
+    pub(crate) ordering_key: Option<Vec<u8>>,
+}
+
+impl Content {
+    pub(super) fn is_labelled(&self) -> bool {
+        self.dedup_key.is_some() || self.ordering_key.is_some() || self.headers.is_some()
+    }
+
+    /// The bytes that it takes in memory or in a statement, with an allowance for its row.
+    pub(crate) fn bytes(&self) -> usize {
+        let keys = [&self.dedup_key, &self.ordering_key];
+        let keys: usize = keys.into_iter().flatten().map(Vec::len).sum();
+        self.payload.len() + self.headers.as_ref().map_or(0, String::len) + keys + 256
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counts {
+    pub(crate) retries: u32,
+    pub(crate) crashes: u8,
+    pub(crate) callbacks_left: u8,
+}
+
+impl Counts {
+    pub(super) const COLUMNS: &str = "retry_count, crash_count, callbacks_left";
+
+    pub(super) fn read(row: &MySqlRow) -> Result<Self> {
+        Ok(Self {
+            retries: get(row, "retry_count")?,
+            crashes: get(row, "crash_count")?,
+            callbacks_left: get(row, "callbacks_left")?,
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Row {
+    pub(crate) id: RowId,
+    pub(crate) group: GroupId,
+    pub(crate) counts: Counts,
+    pub(crate) created_at: Micros,
+    pub(crate) execute_at: Micros,
+    pub(super) sort_key: Micros,
+    pub(crate) priority: Priority,
+    pub(crate) expires_at: Option<Micros>,
+    pub(crate) content: Content,
+    /// The size of its payload, if that is stored apart.
+    pub(crate) apart: Option<u32>,
+    /// It is held by a brief claim.
+    pub(crate) brief: bool,
+    /// Why it died. Read only for a dead-letter callback.
+    pub(crate) reason: Option<String>,
+}
+
+/// A row as first read. Its payload and headers come along only if they are small.
+pub(super) struct Listed {
+    pub(super) row: Row,
+    pub(super) size: usize,
+    loaded: bool,
+}
+
+impl Listed {
+    /// What [`read`](Self::read) needs beside `id` and `copy`.
+    pub(super) fn columns(inline_bytes: usize) -> String {
+        format!(
+            "group_id, sort_key, size, dedup_key, ordering_key, priority, apart, {counts},
+            {created} AS created, {due} AS due, TIMESTAMPDIFF(MICROSECOND, {EPOCH}, expires_at) AS expires,
+            IF(size <= {inline_bytes} AND apart IS NULL, payload, NULL) AS small_payload,
+            IF(size <= {inline_bytes}, headers, NULL) AS small_headers",
+            counts = Counts::COLUMNS,
+            created = micros("created_at"),
+            due = micros("execute_at"),
+        )
+    }
+
+    pub(super) fn position(&self) -> Position {
+        Position { at: self.row.sort_key, id: self.row.id.id }
+    }
+
+    pub(super) fn read(found: &MySqlRow) -> Result<Self> {
+        let (payload, id) = (get::<Option<Vec<u8>>>(found, "small_payload")?, RowId::read(found)?);
+        Ok(Self {
+            size: get::<u32>(found, "size")? as usize,
+            loaded: payload.is_some(),
+            row: Row {
+                id,
+                group: GroupId(get(found, "group_id")?),
+                counts: Counts::read(found)?,
+                created_at: Micros(get(found, "created")?),
+                execute_at: Micros(get(found, "due")?),
+                sort_key: Micros(get(found, "sort_key")?),
+                priority: Priority::from_column(get(found, "priority")?),
+                expires_at: get::<Option<i64>>(found, "expires")?.map(Micros),
+                content: Content {
+                    dedup_key: get(found, "dedup_key")?,
+                    ordering_key: get(found, "ordering_key")?,
+                    payload: payload.unwrap_or_default(),
+                    headers: optional_text(found, "small_headers")?,
+                },
+                apart: get(found, "apart")?,
+                ..Row::default()
+            },
+        })
+    }
+}
+
+/// Completes the rows for their handlers.
+pub(super) async fn load(conn: &mut MySqlConnection, listed: Vec<Listed>) -> Result<Vec<Row>> {
+    complete(conn, listed, PAYLOAD).await
+}
+
+/// Completes locked rows for copying. Their copies share each large payload.
+pub(super) async fn load_for_copies(
+    conn: &mut MySqlConnection,
+    mut listed: Vec<Listed>,
+) -> Result<Vec<Row>> {
+    let mut large = Vec::new();
+    for listed in listed.iter_mut().filter(|it| it.row.apart.is_none()) {
+        if payloads::apart(listed.size).is_some() {
+            listed.loaded = false;
+            large.push(listed.row.id);
+        }
+    }
+    payloads::move_apart(conn, large).await?;
+    complete(conn, listed, "payload").await
+}
+
+async fn complete(
+    conn: &mut MySqlConnection,
+    listed: Vec<Listed>,
+    payload: &str,
+) -> Result<Vec<Row>> {
+    let missing: Vec<RowId> = listed.iter().filter(|it| !it.loaded).map(|it| it.row.id).collect();
+    let mut bodies = HashMap::new();
+    for row in rows::read(conn, &format!("{payload} AS bytes, headers, apart"), missing, "").await?
+    {
+        let body = (get(&row, "bytes")?, optional_text(&row, "headers")?, get(&row, "apart")?);
+        bodies.insert(RowId::read(&row)?, body);
+    }
+    let fill = |Listed { mut row, .. }| {
+        if let Some(body) = bodies.remove(&row.id) {
+            (row.content.payload, row.content.headers, row.apart) = body;
+        }
+        row
+    };
+    Ok(listed.into_iter().map(fill).collect())
+}

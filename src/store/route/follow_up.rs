@@ -1,0 +1,178 @@
+//! What a message that has ended still owes: passing its ordering key to the next in line.
+//!
+//! A settle does this itself when there is a next message. Every other ending leaves the row in
+//! [`State::FollowUp`], for the holder of the topic's lock.
+
+use std::collections::HashMap;
+
+use sqlx::MySqlConnection;
+
+use super::Routed;
+use super::order::{self, KEYS_PER_STATEMENT, Key, begin_and_lock};
+use crate::Priority;
+use crate::store::claim::take::take_ended;
+use crate::store::lane::{INDEX_ORDER, ONE_ROW};
+use crate::store::rows::{self, matching};
+use crate::store::sql::{execute, fetch, get, literal, micros, text};
+use crate::store::state::key_hash;
+use crate::store::{Error, Lane, Progress, Result, RowId, State, Store, Transition, Window};
+use crate::time::Micros;
+
+const ORPHANED: &str = "NOT EXISTS (SELECT 1 FROM mq_message m FORCE INDEX (PRIMARY)
+    WHERE m.id = o.message_id AND m.group_id = o.group_id AND m.holds_key = 1)";
+
+/// A key whose holder has finished.
+struct Passing {
+    holder: RowId,
+    key: Key,
+    next: Successor,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Successor {
+    /// It has the key now, and fell due at this time.
+    Promoted(RowId, Micros),
+    /// Someone else has it locked, so the key stays where it is.
+    Locked,
+    Nobody,
+}
+
+impl Store {
+    /// `None` if another instance has the topic's ordering keys.
+    pub(crate) async fn follow_up(&self, lane: &Lane, window: Window) -> Result<Option<Routed>> {
+        self.work.run(|conn| Box::pin(follow_up(conn, lane, window))).await
+    }
+
+    /// Checks one batch of keys after `from`, and passes on those whose holder was deleted by hand.
+    /// Returns where to go on, or `None` at the end.
+    pub(crate) async fn sweep_keys(&self, from: Option<&Key>) -> Result<Option<Key>> {
+        self.work.run(|conn| Box::pin(sweep(conn, from))).await
+    }
+}
+
+async fn follow_up(
+    conn: &mut MySqlConnection,
+    lane: &Lane,
+    window: Window,
+) -> Result<Option<Routed>> {
+    let Some(now) = begin_and_lock(conn, &lane.topic).await? else { return Ok(None) };
+    let (mut ended, progress) = take_ended(conn, lane, window, Micros(i64::MAX)).await?;
+    let passings = promote_after(conn, ended.clone()).await?;
+    free_unwanted(conn, &passings).await?;
+    let mut routed = Routed::default();
+    for Passing { holder, key, next } in passings {
+        match next {
+            Successor::Promoted(_, due) => routed.note_ready(key.group, Priority::Normal, due),
+            Successor::Locked => ended.retain(|row| *row != holder),
+            Successor::Nobody => {}
+        }
+    }
+    routed.progress = Progress { now, rows: ended.len(), ..progress };
+    rows::update(conn, &Transition::FollowedUp.sql(), ended).await?;
+    execute(conn, "COMMIT").await?;
+    Ok(Some(routed))
+}
+
+/// For a settle. Returns the holders that had a successor, with the due time of that one.
+pub(crate) async fn pass_keys_on(
+    conn: &mut MySqlConnection,
+    holders: Vec<RowId>,
+) -> Result<HashMap<RowId, Micros>> {
+    let passed = |passing: Passing| match passing.next {
+        Successor::Promoted(_, due) => Some((passing.holder, due)),
+        _ => None,
+    };
+    Ok(promote_after(conn, holders).await?.into_iter().filter_map(passed).collect())
+}
+
+/// Gives the key of each of these locked holders to the lowest id in its line, if there is one.
+async fn promote_after(conn: &mut MySqlConnection, holders: Vec<RowId>) -> Result<Vec<Passing>> {
+    let Some(holders) = matching(holders) else {
+        return Ok(Vec::new());
+    };
+    promote(conn, &format!("mq_message h FORCE INDEX (PRIMARY) WHERE {holders} AND holds_key = 1"))
+        .await
+}
+
+/// `holders` is a table `h` with the columns of `mq_message` that name a row and a key.
+async fn promote(conn: &mut MySqlConnection, holders: &str) -> Result<Vec<Passing>> {
+    let sql = format!(
+        "SELECT h.id, h.copy, h.group_id, h.ordering_key, (
+            SELECT CONCAT('[', m.id, ',', m.copy, ',', {due} + {ONE_ROW}, ']')
+            FROM mq_message m FORCE INDEX (by_lane)
+            WHERE m.topic = h.topic AND m.state = {blocked} AND m.group_id = h.group_id
+                AND m.sort_key = {hash} AND m.ordering_key = h.ordering_key
+            {INDEX_ORDER}, m.id LIMIT 1) AS successor
+        FROM {holders}",
+        due = micros("m.execute_at"),
+        blocked = State::Blocked,
+        hash = key_hash("h.ordering_key"),
+    );
+    let (mut passings, mut nexts) = (Vec::new(), Vec::new());
+    for row in fetch(conn, sql).await? {
+        let next = get::<Option<&[u8]>>(&row, "successor")?.map(serde_json::from_slice).transpose();
+        let next = match next.map_err(Error::unexpected)? {
+            Some((id, copy, due)) => {
+                nexts.push(RowId { copy, id });
+                Successor::Promoted(RowId { copy, id }, Micros(due))
+            }
+            None => Successor::Nobody,
+        };
+        passings.push(Passing { holder: RowId::read(&row)?, key: Key::read(&row)?, next });
+    }
+
+    let locked = rows::lock(conn, nexts, &format!("state = {}", State::Blocked)).await?;
+    let mut promoted = Vec::new();
+    for Passing { key, next, .. } in &mut passings {
+        match *next {
+            Successor::Promoted(row, _) if locked.contains(&row) => promoted.push((&*key, row.id)),
+            Successor::Promoted(..) => *next = Successor::Locked,
+            _ => {}
+        }
+    }
+    rows::update(conn, &Transition::Ready.sql(), locked).await?;
+    order::set_holders(conn, &promoted).await?;
+    Ok(passings)
+}
+
+/// Needs the topic's lock.
+async fn free_unwanted(conn: &mut MySqlConnection, passings: &[Passing]) -> Result<()> {
+    let unwanted = passings.iter().filter(|passing| passing.next == Successor::Nobody);
+    let keys: Vec<&Key> = unwanted.map(|passing| &passing.key).collect();
+    order::free(conn, &keys).await
+}
+
+async fn sweep(conn: &mut MySqlConnection, from: Option<&Key>) -> Result<Option<Key>> {
+    let after = from.map_or("TRUE".to_owned(), |Key { group, bytes }| {
+        let (group, key) = (group.0, literal(bytes));
+        format!("group_id > {group} OR (group_id = {group} AND ordering_key > {key})")
+    });
+    let sql = format!(
+        "SELECT group_id, ordering_key, (SELECT topic FROM mq_group g WHERE g.id = o.group_id AND {ORPHANED}) AS topic
+        FROM mq_order o WHERE {after} ORDER BY group_id, ordering_key LIMIT {KEYS_PER_STATEMENT}"
+    );
+    let found = fetch(conn, sql).await?;
+    let mut orphans: HashMap<String, Vec<Key>> = HashMap::new();
+    for row in &found {
+        let topic = text(row, "topic")?;
+        if !topic.is_empty() {
+            orphans.entry(topic).or_default().push(Key::read(row)?);
+        }
+    }
+    for (topic, keys) in orphans {
+        if begin_and_lock(conn, &topic).await?.is_some() {
+            // Checked again under the lock, because another instance may have swept them since.
+            let holders = format!(
+                "(SELECT message_id AS id, 0 AS copy, {topic} AS topic, group_id, ordering_key
+                FROM mq_order o WHERE ({keys}) AND {ORPHANED}) h",
+                topic = literal(topic),
+                keys = order::condition(&keys),
+            );
+            let passings = promote(conn, &holders).await?;
+            free_unwanted(conn, &passings).await?;
+            execute(conn, "COMMIT").await?;
+        }
+    }
+    let last = found.last().filter(|_| found.len() == KEYS_PER_STATEMENT);
+    last.map(|row| Key::read(row)).transpose()
+}

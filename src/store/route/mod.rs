@@ -1,0 +1,171 @@
+//! Giving each group its copy of a new message, and passing ordering keys on.
+
+pub(super) mod follow_up;
+mod line_up;
+pub(super) mod order;
+
+use std::collections::BTreeMap;
+
+use sqlx::{MySql, MySqlConnection, QueryBuilder};
+
+use super::claim::take::{Taken, take_due};
+use super::send::insert::shape;
+use super::sql::{datetime, execute};
+use super::{
+    GroupId, Lane, Progress, Result, Row, State, Store, Transition, Window, groups, message, rows,
+};
+use crate::Priority;
+use crate::limits::split;
+use crate::time::Micros;
+
+/// What one routing transaction did.
+#[derive(Debug, Default)]
+pub(crate) struct Routed {
+    pub(crate) progress: Progress,
+    /// The topic's groups, if they were read.
+    pub(crate) groups: Option<Vec<GroupId>>,
+    /// For each group and priority that got ready messages, the earliest due time among them.
+    pub(crate) ready: BTreeMap<(GroupId, Priority), Micros>,
+}
+
+impl Routed {
+    fn note_ready(&mut self, group: GroupId, priority: Priority, due: Micros) {
+        let earliest = self.ready.entry((group, priority)).or_insert(due);
+        *earliest = due.min(*earliest);
+    }
+}
+
+/// Where one group's row of a message goes.
+pub(super) struct Placement<'a> {
+    pub(super) row: &'a Row,
+    pub(super) group: GroupId,
+    /// `Ready` or `Blocked`, or else the state that the row has now.
+    pub(super) state: State,
+    pub(super) is_copy: bool,
+}
+
+/// The oldest group gets the row itself and the others a copy. An assigned row is never copied.
+pub(super) fn placements<'a>(rows: &'a [Row], groups: &[GroupId]) -> Vec<Placement<'a>> {
+    let mut placements = Vec::new();
+    for row in rows {
+        let targets =
+            if row.group == GroupId::NONE { groups } else { std::slice::from_ref(&row.group) };
+        let state = State::Ready(row.priority);
+        let place = |(index, &group)| Placement { row, group, state, is_copy: index > 0 };
+        placements.extend(targets.iter().enumerate().map(place));
+    }
+    placements
+}
+
+impl Store {
+    /// Assigns the due messages of a topic's [`State::New`] lane to all its groups.
+    pub(crate) async fn fan_out(&self, lane: &Lane, window: Window) -> Result<Routed> {
+        self.work.run(|conn| Box::pin(self.fan_out_on(conn, lane, window))).await
+    }
+
+    async fn fan_out_on(
+        &self,
+        conn: &mut MySqlConnection,
+        lane: &Lane,
+        window: Window,
+    ) -> Result<Routed> {
+        let window = window.shared_by(groups::of_topic(conn, &lane.topic).await?.len());
+        let Taken { listed, progress, .. } =
+            take_due(conn, "BEGIN;", lane, window, self.instance).await?;
+        let rows = message::load_for_copies(conn, listed).await?;
+        // Read after the rows, so no group that came before their commit is missed.
+        let groups = groups::of_topic(conn, &lane.topic).await?;
+        self.commit_placements(conn, &lane.topic, &placements(&rows, &groups), groups, progress)
+            .await
+    }
+
+    async fn commit_placements(
+        &self,
+        conn: &mut MySqlConnection,
+        topic: &str,
+        placements: &[Placement<'_>],
+        groups: Vec<GroupId>,
+        mut progress: Progress,
+    ) -> Result<Routed> {
+        self.place(conn, topic, placements).await?;
+        execute(conn, "/* mq:route */ COMMIT").await?;
+        if groups.is_empty() {
+            // The last group was removed, so the messages stay for the next.
+            (progress.rows, progress.more) = (0, None);
+        }
+        let mut routed = Routed { progress, groups: Some(groups), ..Routed::default() };
+        for Placement { row, group, .. } in
+            placements.iter().filter(|it| it.state != State::Blocked)
+        {
+            routed.note_ready(*group, row.priority, row.execute_at);
+        }
+        Ok(routed)
+    }
+
+    /// Writes locked rows into their groups.
+    pub(super) async fn place(
+        &self,
+        conn: &mut MySqlConnection,
+        topic: &str,
+        placements: &[Placement<'_>],
+    ) -> Result<()> {
+        let (copies, originals): (Vec<_>, Vec<_>) = placements.iter().partition(|it| it.is_copy);
+        let mut updates: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for Placement { row, group, state, .. } in originals {
+            updates.entry((group.0, *state)).or_default().push(row.id);
+        }
+        for ((group, state), ids) in updates {
+            let transition = match state {
+                State::Ready(_) => Transition::Ready.sql() + ",",
+                State::Blocked => Transition::Block.sql() + ",",
+                _ => String::new(),
+            };
+            rows::update(conn, &format!("{transition} group_id = {group}"), ids).await?;
+        }
+        let size = |copy: &&Placement<'_>| copy.row.content.bytes();
+        for part in split(&copies, size, self.server.batch_bytes(), shape) {
+            insert_copies(conn, topic, &copies[part]).await?;
+        }
+        Ok(())
+    }
+}
+
+/// By value, because on MariaDB an `INSERT ... SELECT` would make every sender wait.
+async fn insert_copies(
+    conn: &mut MySqlConnection,
+    topic: &str,
+    copies: &[&Placement<'_>],
+) -> Result<()> {
+    // Only the columns that some copy uses, since each costs the server time.
+    let labelled = copies.iter().any(|copy| copy.row.content.is_labelled());
+    let special = copies.iter().any(|Placement { row, .. }| {
+        row.priority != Priority::Normal || row.expires_at.is_some() || row.apart.is_some()
+    });
+    let mut query = QueryBuilder::<MySql>::new(format!(
+        "INSERT INTO mq_message (id, copy, group_id, topic, payload, created_at, execute_at, state, sort_key{}{}) ",
+        if labelled { ", holds_key, dedup_key, ordering_key, headers" } else { "" },
+        if special { ", priority, expires_at, apart" } else { "" },
+    ));
+    query.push_values(copies, |mut values, Placement { row, group, state, .. }| {
+        let Row { id, content, created_at, execute_at, priority, expires_at, apart, .. } = row;
+        values.push_bind(id.id).push_bind(group.copy()).push_bind(group.0);
+        values.push_bind(topic.as_bytes()).push_bind(&content.payload);
+        values.push_bind(datetime(*created_at)).push_bind(datetime(*execute_at));
+        let is_ready = matches!(state, State::Ready(_));
+        values.push_bind(state.code()).push_bind(if is_ready {
+            execute_at.0
+        } else {
+            row.sort_key.0
+        });
+        if labelled {
+            values
+                .push_bind(is_ready && content.ordering_key.is_some())
+                .push_bind(&content.dedup_key);
+            values.push_bind(&content.ordering_key).push_bind(&content.headers);
+        }
+        if special {
+            values.push_bind(*priority as i8).push_bind(expires_at.map(datetime)).push_bind(apart);
+        }
+    });
+    Ok(query.build().execute(conn).await.map(drop)?)
+}

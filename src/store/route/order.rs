@@ -1,0 +1,96 @@
+//! Who holds each ordering key.
+//!
+//! Lining messages up and freeing a key both need the lock on the topic's row in `mq_topic`, so a
+//! message cannot join a line just as that line ends.
+
+use std::collections::HashSet;
+
+use sqlx::MySqlConnection;
+use sqlx::mysql::MySqlRow;
+
+use crate::store::sql::{NOW_MICROS, execute, fetch, fetch_and_last, get, join, list, literal};
+use crate::store::{GroupId, Result};
+use crate::time::Micros;
+
+/// Keeps a statement of the longest keys within the smallest packet.
+pub(crate) const KEYS_PER_STATEMENT: usize = 1500;
+
+/// An ordering key within one group.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Key {
+    pub(crate) group: GroupId,
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl Key {
+    pub(crate) fn read(row: &MySqlRow) -> Result<Self> {
+        let bytes: Option<Vec<u8>> = get(row, "ordering_key")?;
+        Ok(Self { group: GroupId(get(row, "group_id")?), bytes: bytes.unwrap_or_default() })
+    }
+}
+
+/// Begins a transaction that has the topic's lock, and returns the time. Begins none if another
+/// instance has that lock.
+pub(crate) async fn begin_and_lock(
+    conn: &mut MySqlConnection,
+    topic: &str,
+) -> Result<Option<Micros>> {
+    let sql = format!(
+        "BEGIN; SELECT 1 FROM mq_topic WHERE topic = {} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}",
+        literal(topic)
+    );
+    let (found, now) = fetch_and_last(conn, sql).await?;
+    if found.is_empty() {
+        execute(conn, "COMMIT").await?;
+    }
+    Ok(found.first().map(|_| Micros(now)))
+}
+
+/// Those of the keys that have a holder.
+pub(crate) async fn held(conn: &mut MySqlConnection, keys: &[Key]) -> Result<HashSet<Key>> {
+    let mut held = HashSet::new();
+    for keys in keys.chunks(KEYS_PER_STATEMENT) {
+        let sql = format!(
+            "SELECT group_id, ordering_key FROM mq_order FORCE INDEX (PRIMARY) WHERE {}",
+            condition(keys)
+        );
+        for row in fetch(conn, sql).await? {
+            held.insert(Key::read(&row)?);
+        }
+    }
+    Ok(held)
+}
+
+pub(crate) async fn set_holders(conn: &mut MySqlConnection, holders: &[(&Key, u64)]) -> Result<()> {
+    for holders in holders.chunks(KEYS_PER_STATEMENT) {
+        let row =
+            |(key, id): &(&Key, u64)| format!("({},{},{id})", key.group.0, literal(&key.bytes));
+        let sql = format!(
+            "INSERT INTO mq_order (group_id, ordering_key, message_id) VALUES {}
+            ON DUPLICATE KEY UPDATE message_id = VALUES(message_id)",
+            list(holders.iter().map(row))
+        );
+        execute(conn, sql).await?;
+    }
+    Ok(())
+}
+
+pub(crate) fn condition<'a>(keys: impl IntoIterator<Item = &'a Key>) -> String {
+    let mut keys: Vec<&Key> = keys.into_iter().collect();
+    keys.sort_unstable();
+    keys.dedup();
+    let groups = keys.chunk_by(|a, b| a.group == b.group).map(|keys| {
+        let listed = list(keys.iter().map(|key| literal(&key.bytes)));
+        format!("(group_id = {} AND ordering_key IN ({listed}))", keys[0].group.0)
+    });
+    join(groups, " OR ")
+}
+
+pub(crate) async fn free(conn: &mut MySqlConnection, keys: &[&Key]) -> Result<()> {
+    for keys in keys.chunks(KEYS_PER_STATEMENT) {
+        let keys = condition(keys.iter().copied());
+        execute(conn, format!("DELETE o FROM mq_order o FORCE INDEX (PRIMARY) WHERE {keys}"))
+            .await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,216 @@
+//! Storing messages inside the caller's transaction.
+//!
+//! Users' bytes go only as parameters, because sqlx logs the text of statements on this connection.
+
+use std::mem::ManuallyDrop;
+
+use sqlx::{Connection, MySql, MySqlConnection, QueryBuilder};
+
+use super::dedup::{self, Stored};
+use super::payloads;
+use crate::limits::split;
+use crate::store;
+use crate::store::error::{NO_SAVEPOINT, within};
+use crate::store::sql::{CALLER_DEADLINE as DEADLINE, PROBE, execute, fetch_and_last};
+use crate::store::{Draft, Due, Result, Store};
+use crate::{Error, Priority};
+
+/// What keeps half of a send from being committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Guard {
+    /// Our own transaction, which refuses to commit after a send that did not finish.
+    Caller {
+        /// Nothing has run on it since it was last seen alive.
+        alive: bool,
+    },
+    Savepoint,
+}
+
+/// Each number of rows is another prepared statement on the caller's connection, so there are few.
+pub(crate) fn shape(rows: usize) -> usize {
+    match rows {
+        0..=16 => rows,
+        _ => 1 << rows.min(256).ilog2(),
+    }
+}
+
+impl Store {
+    pub(crate) async fn insert(
+        &self,
+        conn: &mut MySqlConnection,
+        guard: Guard,
+        topic: &str,
+        drafts: &[Draft],
+        nonce: Option<u64>,
+    ) -> Result<Vec<Stored>, Error> {
+        let id_step = match (guard, drafts) {
+            (Guard::Caller { alive: true }, [_]) => 1,
+            _ => probe(conn, drafts.len()).await?,
+        };
+        let ours = guard != Guard::Savepoint;
+        // A transaction that was begun by hand cannot undo half of a send.
+        let spills = ours || conn.is_in_transaction();
+        let send = Insert { store: self, topic, nonce, id_step, spills };
+        let keyed = drafts.iter().any(|draft| draft.content.dedup_key.is_some());
+        let one_statement =
+            drafts.len() <= 1 && !keyed && drafts.iter().all(|draft| send.apart(draft).is_none());
+        if ours || one_statement {
+            let result = send.all(conn, drafts).await;
+            return self.finish_write(conn, result).await;
+        }
+        if !conn.is_in_transaction() {
+            return Err(Error::InvalidInput(
+                "a batch or a deduplication key needs a transaction that sqlx or the queue began"
+                    .into(),
+            ));
+        }
+        // Dropping sqlx's nested transaction is the one way to undo statements without awaiting.
+        // Dropping its `begin` midway would roll back the caller's too, so that future is leaked.
+        let mut begin = ManuallyDrop::new(Box::pin(conn.begin()));
+        let nested = begin.as_mut().await;
+        drop(ManuallyDrop::into_inner(begin));
+        let mut nested = nested.map_err(|error| Error::TransactionLost(Some(error)))?;
+        let result = async move {
+            let stored = send.all(&mut nested, drafts).await?;
+            within(DEADLINE, nested.commit()).await.map(|()| stored)
+        }
+        .await;
+        if result.is_err() {
+            // Runs the undo now. After a deadlock it fails, and the caller should not meet that.
+            let _ = within(DEADLINE, conn.ping()).await;
+        }
+        self.finish_write(conn, result).await
+    }
+
+    /// Takes the result of a write on the caller's connection.
+    pub(crate) async fn finish_write<T>(
+        &self,
+        conn: &mut MySqlConnection,
+        result: Result<T>,
+    ) -> Result<T, Error> {
+        if result.as_ref().is_err_and(store::Error::is_read_only) {
+            // The server then hangs up when the transaction ends, so the pool drops the connection.
+            let _ = within(DEADLINE, execute(conn, "SET SESSION completion_type = 2")).await;
+        }
+        result.map_err(classify)
+    }
+}
+
+/// Checks that the transaction is alive. Returns the step between ids, if there will be several.
+pub(crate) async fn probe(conn: &mut MySqlConnection, rows: usize) -> Result<u64, Error> {
+    let result = within(DEADLINE, async {
+        match rows {
+            0 | 1 => execute(conn, PROBE).await.map(|_| 1),
+            _ => {
+                let sql = format!("{PROBE}; SELECT @@auto_increment_increment");
+                Ok(fetch_and_last(conn, sql).await?.1)
+            }
+        }
+    });
+    result.await.map_err(|error| match error.number() {
+        Some(NO_SAVEPOINT) if conn.is_in_transaction() => Error::TransactionLost(None),
+        Some(NO_SAVEPOINT) => Error::NotInTransaction,
+        _ => classify(error),
+    })
+}
+
+fn classify(error: store::Error) -> Error {
+    // A lock timeout undoes only its statement, unless the server is set to do more.
+    let timeout = error.number() == Some(1205);
+    if (error.is_conflict() && !timeout) || error.is_disconnect() {
+        Error::TransactionLost(Some(error.into()))
+    } else {
+        error.into()
+    }
+}
+
+struct Insert<'a> {
+    store: &'a Store,
+    topic: &'a str,
+    nonce: Option<u64>,
+    id_step: u64,
+    /// Large payloads go into their own table.
+    spills: bool,
+}
+
+impl Insert<'_> {
+    fn apart(&self, draft: &Draft) -> Option<u32> {
+        payloads::apart(draft.content.payload.len()).filter(|_| self.spills)
+    }
+
+    async fn all(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> Result<Vec<Stored>> {
+        let max_bytes = self.store.server.batch_bytes();
+        let mut stored = Vec::with_capacity(drafts.len());
+        for part in split(drafts, |draft| draft.content.bytes(), max_bytes, shape) {
+            let rows = part.len() as u64;
+            // InnoDB reserves the ids for a list of values in one step, whatever else runs.
+            let first = within(DEADLINE, self.messages(conn, &drafts[part])).await?;
+            stored.extend((0..rows).map(|row| (first + row * self.id_step, false)));
+        }
+
+        let keys = drafts.iter().enumerate();
+        let keys =
+            keys.filter_map(|(index, draft)| Some((draft.content.dedup_key.as_deref()?, index)));
+        let mut keys: Vec<(&[u8], usize)> = keys.collect();
+        // Sorted, so that two batches with the same keys cannot deadlock.
+        keys.sort_unstable();
+        for part in split(&keys, |_| 0, max_bytes, shape) {
+            within(DEADLINE, dedup::take(conn, self.store, self.topic, &keys[part], &mut stored))
+                .await?;
+        }
+
+        let large = drafts
+            .iter()
+            .zip(&stored)
+            .filter(|(draft, (_, duplicate))| !duplicate && self.apart(draft).is_some());
+        let large: Vec<(u64, &[u8])> =
+            large.map(|(draft, (id, _))| (*id, &*draft.content.payload)).collect();
+        for part in split(&large, |(_, bytes)| bytes.len() + 64, max_bytes, shape) {
+            within(DEADLINE, payloads::insert(conn, &large[part])).await?;
+        }
+        Ok(stored)
+    }
+
+    /// Returns the first id.
+    async fn messages(&self, conn: &mut MySqlConnection, drafts: &[Draft]) -> Result<u64> {
+        // Only the columns that some message of the statement uses, since each costs the server time.
+        let labelled = drafts.iter().any(|draft| draft.content.is_labelled());
+        let timed = drafts.iter().any(|draft| {
+            draft.due != Due::Now || draft.priority != Priority::Normal || draft.expiry.is_some()
+        });
+        let large = drafts.iter().any(|draft| self.apart(draft).is_some());
+        let mut query = QueryBuilder::<MySql>::new(format!(
+            "INSERT INTO mq_message (topic, payload{}{}{}{}) ",
+            if large { ", apart" } else { "" },
+            if self.nonce.is_some() { ", token" } else { "" },
+            if labelled { ", dedup_key, ordering_key, headers" } else { "" },
+            if timed { ", priority, execute_at, expires_at" } else { "" },
+        ));
+        query.push_values(
+            drafts,
+            |mut values, draft @ Draft { content, due, priority, expiry }| {
+                let apart = self.apart(draft);
+                values
+                    .push_bind(self.topic.as_bytes())
+                    .push_bind(apart.map_or(&*content.payload, |_| &[]));
+                if large {
+                    values.push_bind(apart);
+                }
+                if let Some(nonce) = self.nonce {
+                    values.push_bind(nonce);
+                }
+                if labelled {
+                    values.push_bind(&content.dedup_key).push_bind(&content.ordering_key);
+                    // As bytes, so that the connection's character set cannot change them.
+                    values.push_bind(content.headers.as_ref().map(String::as_bytes));
+                }
+                if timed {
+                    values.push_bind(*priority as i8);
+                    Due::push(Some(*due), &mut values);
+                    Due::push(*expiry, &mut values);
+                }
+            },
+        );
+        Ok(query.build().execute(conn).await?.last_insert_id())
+    }
+}

@@ -1,0 +1,278 @@
+//! Where a message can be, and how it gets there. No other file knows the numbers of the states, or
+//! writes the columns `state`, `sort_key` and `status`.
+//!
+//! ```text
+//! New ──────────────────────> Ready ──> Running ──> FollowUp ──> Done, Dead, Closed
+//!  └─(one group)───────────────│─────────^ │ │                     ^
+//! NewOrdered ──> Blocked ──────┘^          │ └──> Callback <──> CallbackRunning
+//!                               └──────────┴──> Suspect, Isolated
+//! ```
+//!
+//! `state` alone says where a row is, and `status` is its coarse form for users. There is one
+//! exception: a row in a brief claim stays as it was, so `rows::lock` also asks `mq_claim`.
+
+use std::fmt::{self, Display};
+
+use super::sql::{NOW, NOW_MICROS, micros};
+use crate::Priority;
+use crate::records::Status;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum State {
+    /// Sent, and in no group yet.
+    New(Priority),
+    /// Has an ordering key, and has not joined that key's line. It has a group only if it was resent.
+    NewOrdered,
+    /// In line behind the message that holds its ordering key.
+    Blocked,
+    /// Pending in a group.
+    Ready(Priority),
+    /// Was in two crashes, so an instance runs only one such message at a time.
+    Suspect,
+    /// Crashed as the only suspect, so it runs with nothing beside it.
+    Isolated,
+    Running,
+    /// Has ended, and still has to pass its ordering key on. Its status says how it ended.
+    FollowUp,
+    /// Dead, with its dead-letter callback still to run.
+    Callback,
+    CallbackRunning,
+    Done,
+    Dead,
+    /// Dead, and its callback has failed for the last time.
+    CallbackGivenUp,
+    Closed,
+}
+
+/// What `sort_key` holds in a state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SortedBy {
+    DueTime,
+    /// A hash of the ordering key, which keeps each key's messages together and in the order of ids.
+    Key,
+    EndTime,
+}
+
+impl State {
+    #[rustfmt::skip]
+    pub(crate) const ALL: [Self; 18] = {
+        use {Priority::*, State::*};
+        [
+            New(High), New(Normal), New(Low), NewOrdered, Blocked, Ready(High), Ready(Normal),
+            Ready(Low), Suspect, Isolated, Running, FollowUp, Callback, CallbackRunning, Done, Dead,
+            CallbackGivenUp, Closed,
+        ]
+    };
+
+    /// The value of the column. `init.sql` gives a new row one of the first four, and checks each row's status.
+    pub(super) const fn code(self) -> u8 {
+        match self {
+            Self::New(priority) => (2 + priority as i8) as u8,
+            Self::NewOrdered => 4,
+            Self::Blocked => 5,
+            Self::Ready(priority) => (7 + priority as i8) as u8,
+            Self::Suspect => 9,
+            Self::Isolated => 10,
+            Self::Running => 11,
+            Self::FollowUp => 12,
+            Self::Callback => 13,
+            Self::CallbackRunning => 14,
+            // These need no more work. They sort last, so one look shows whether a topic has any other.
+            Self::Done => 20,
+            Self::Dead => 21,
+            Self::CallbackGivenUp => 22,
+            Self::Closed => 23,
+        }
+    }
+
+    pub(crate) fn statuses(self) -> &'static [Status] {
+        use State::*;
+        match self {
+            New(_) | NewOrdered | Blocked | Ready(_) | Suspect | Isolated => &[Status::Pending],
+            Running => &[Status::Running],
+            FollowUp => &[Status::Done, Status::Dead, Status::Closed],
+            Done => &[Status::Done],
+            Callback | CallbackRunning | Dead | CallbackGivenUp => &[Status::Dead],
+            Closed => &[Status::Closed],
+        }
+    }
+
+    pub(crate) fn sorted_by(self) -> SortedBy {
+        use State::*;
+        match self {
+            NewOrdered | Blocked => SortedBy::Key,
+            FollowUp | Done | Dead | CallbackGivenUp | Closed => SortedBy::EndTime,
+            _ => SortedBy::DueTime,
+        }
+    }
+
+    /// Whether a row with a group, or with none, can be in it.
+    pub(crate) fn is_possible(self, has_group: bool) -> bool {
+        match self {
+            Self::New(_) => !has_group,
+            Self::NewOrdered | Self::Closed => true,
+            _ => has_group,
+        }
+    }
+
+    /// Whether the router or a claim has yet to meet its rows.
+    pub(crate) fn is_new(self) -> bool {
+        matches!(self, Self::New(_) | Self::NewOrdered)
+    }
+}
+
+/// As SQL.
+impl Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.code().fmt(f)
+    }
+}
+
+/// A condition for the rows that have any of these statuses.
+pub(super) fn has_status(statuses: &[Status]) -> String {
+    let numbers: Vec<String> = statuses.iter().map(|status| (*status as u8).to_string()).collect();
+    format!("status IN ({})", numbers.join(", "))
+}
+
+/// An expression for `sort_key` in the rows of this ordering key that wait for it.
+pub(super) fn key_hash(key: &str) -> String {
+    format!("CRC32({key})")
+}
+
+/// A handler or a dead-letter callback has the row, and its token is their fence.
+pub(super) const CLAIMED: &str = "state IN (11, 14)";
+/// Pending, and neither a claim nor a hand-off has put a token into it. Only such a row can be in a
+/// brief claim, and whatever takes it out of one gives it a token.
+pub(super) const NO_TOKEN: &str = "(token = 0 AND state IN (1, 2, 3, 6, 7, 8))";
+/// Some loop still has to do something with the row.
+pub(super) const ACTIVE: &str = "state < 20";
+/// In no group and not yet due, so its sender can still cancel or move it.
+pub(super) const AMENDABLE: &str = "(state IN (1, 2, 3) AND execute_at > UTC_TIMESTAMP(6))";
+/// Closed before it had a group, as a cancel leaves it.
+pub(super) const CANCELLED: &str = "(state = 23 AND group_id = 0)";
+
+/// `Ready`, with the row's own priority.
+const READY: &str = "7 + SIGN(priority)";
+const NEW: &str = "2 + SIGN(priority)";
+
+/// A change of state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Transition {
+    /// To `Ready`. An ordered message holds its key from now on.
+    Ready,
+    /// The same, at the end of a claim.
+    Requeue,
+    /// To `Blocked`.
+    Block,
+    /// To `Suspect`.
+    Suspect,
+    /// To `Isolated`.
+    Isolate,
+    /// To `Running`, or from `Callback` to `CallbackRunning`.
+    Claim { instance: u64, token: u64 },
+    /// To `Callback`.
+    QueueCallback,
+    /// To `CallbackGivenUp`.
+    GiveUpCallback,
+    /// Every ending goes through here, so this alone decides what a finished message still owes.
+    End { status: Status, key: OrderingKey, callback: bool },
+    /// Out of `FollowUp`, once the ordering key has been passed on.
+    FollowedUp,
+    /// Back to pending, as if it had just been sent. An ordered message without its key lines up again.
+    Resend,
+    /// Stays in a state that is sorted by due time, and gets another.
+    Reschedule,
+}
+
+/// What an ending does with the ordering key, if the message holds one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum OrderingKey {
+    /// Later messages wait, as they do behind a dead letter.
+    Keep,
+    /// The message goes through `FollowUp`.
+    PassOn,
+    /// The same transaction has passed it on or dropped it.
+    Gone,
+}
+
+impl Transition {
+    pub(crate) const DONE: Self = Self::end(Status::Done, OrderingKey::PassOn);
+    pub(crate) const CLOSE: Self = Self::end(Status::Closed, OrderingKey::PassOn);
+
+    /// An ending with no callback.
+    pub(crate) const fn end(status: Status, key: OrderingKey) -> Self {
+        Self::End { status, key, callback: false }
+    }
+
+    /// The assignments of an `UPDATE`, which leave the due time as it is.
+    pub(super) fn sql(self) -> String {
+        self.assignments("execute_at")
+    }
+
+    /// The same, with a new due time. No assignment reads a column that an earlier one has written,
+    /// because the servers differ on which value it would get.
+    pub(super) fn sql_due(self, due: &str) -> String {
+        format!("{}, execute_at = {due}", self.assignments(due))
+    }
+
+    fn assignments(self, due: &str) -> String {
+        let (by_due, by_key) = (micros(due), key_hash("ordering_key"));
+        let to = |state: State, status: Status, sort_key: &str| {
+            let status = status as u8;
+            format!("state = {state}, status = {status}, sort_key = {sort_key}, updated_at = {NOW}")
+        };
+        match self {
+            Self::Ready => format!(
+                "state = {READY}, status = 0, sort_key = {by_due}, holds_key = ordering_key IS NOT NULL"
+            ),
+            Self::Requeue => format!("{}, updated_at = {NOW}", Self::Ready.assignments(due)),
+            Self::Block => to(State::Blocked, Status::Pending, &by_key),
+            Self::Suspect => to(State::Suspect, Status::Pending, &by_due),
+            Self::Isolate => to(State::Isolated, Status::Pending, &by_due),
+            Self::Claim { instance, token } => format!(
+                "state = IF(status = 3, {}, {}), status = IF(status = 3, 3, 1), owner = {instance},
+                token = {token}, updated_at = {NOW}",
+                State::CallbackRunning,
+                State::Running,
+            ),
+            Self::QueueCallback => to(State::Callback, Status::Dead, &by_due),
+            Self::GiveUpCallback => to(State::CallbackGivenUp, Status::Dead, NOW_MICROS),
+            Self::End { status, key, callback } => {
+                let rest = match status {
+                    Status::Done => State::Done,
+                    Status::Dead if callback => State::Callback,
+                    Status::Dead => State::Dead,
+                    _ => State::Closed,
+                };
+                let state = match key {
+                    OrderingKey::Keep => rest.to_string(),
+                    OrderingKey::PassOn => format!("IF(holds_key, {}, {rest})", State::FollowUp),
+                    OrderingKey::Gone => format!("{rest}, holds_key = 0"),
+                };
+                let (status, callbacks) =
+                    (status as u8, if callback { "" } else { ", callbacks_left = 0" });
+                format!(
+                    "state = {state}, status = {status}, sort_key = {NOW_MICROS}, updated_at = {NOW}{callbacks}"
+                )
+            }
+            Self::FollowedUp => format!(
+                "state = CASE WHEN status = 2 THEN {} WHEN status = 4 THEN {}
+                    WHEN callbacks_left > 0 THEN {} ELSE {} END, holds_key = 0",
+                State::Done,
+                State::Closed,
+                State::Callback,
+                State::Dead,
+            ),
+            Self::Resend => {
+                let lacks_key = "ordering_key IS NOT NULL AND NOT holds_key";
+                format!(
+                    "state = IF({lacks_key}, {}, IF(group_id = 0, {NEW}, {READY})), status = 0,
+                    sort_key = IF({lacks_key}, {by_key}, {by_due}), retry_count = 0, crash_count = 0,
+                    callbacks_left = 0, expires_at = NULL, updated_at = {NOW}",
+                    State::NewOrdered,
+                )
+            }
+            Self::Reschedule => format!("sort_key = {by_due}, updated_at = {NOW}"),
+        }
+    }
+}

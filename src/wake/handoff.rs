@@ -1,0 +1,106 @@
+//! Step 2 of a message's path: its commit wakes this instance's consumers.
+//!
+//! A plain message goes into its topic's channel with its payload, so that claiming it takes one round
+//! trip. For any other, the loop that serves its lane is told to look. Other instances learn of all of
+//! them from their [`Scan`](super::Scan).
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::TopicLanes;
+use crate::Priority;
+use crate::budget::{Budget, Spent};
+use crate::store::{BRIEF_CLAIM_ROWS, Draft, Due, Offer};
+
+/// What one send has to tell when its transaction commits.
+#[derive(Debug)]
+pub(crate) struct Handoff {
+    topic: Arc<TopicLanes>,
+    /// What the send writes as its rows' token, if they may go through the channel.
+    pub(crate) nonce: Option<u64>,
+    /// Just before the insert, from which the rows' place in their lane follows.
+    began: Instant,
+    offers: Vec<(Offer, Spent)>,
+    /// The priorities of the due messages that have no offer.
+    left_out: BTreeSet<Priority>,
+    delayed: bool,
+    ordered: bool,
+}
+
+impl Handoff {
+    /// For a send of so many messages. `hooked` says that we will see its commit.
+    pub(crate) fn new(topic: Arc<TopicLanes>, messages: usize, hooked: bool) -> Self {
+        // A large batch, or a stream of small ones, is cheaper to claim briefly from the lane.
+        let pays = messages < BRIEF_CLAIM_ROWS && !topic.channel.is_streaming();
+        let offered = hooked && pays && topic.direct().is_some();
+        Self {
+            topic,
+            nonce: offered.then(|| uuid::Uuid::new_v4().as_u64_pair().1),
+            began: Instant::now(),
+            offers: Vec::new(),
+            left_out: BTreeSet::new(),
+            delayed: false,
+            ordered: false,
+        }
+    }
+
+    /// Adds a message that was stored.
+    pub(crate) fn add(
+        &mut self,
+        id: u64,
+        Draft { content, due, priority, expiry }: Draft,
+        budget: &Arc<Budget>,
+    ) {
+        if content.ordering_key.is_some() {
+            self.ordered = true;
+        } else if due != Due::Now {
+            self.delayed = true;
+        } else if priority == Priority::Normal
+            && expiry.is_none()
+            && !self.left_out.contains(&priority)
+            && self.offers.len() < self.topic.channel.capacity
+            && let Some(nonce) = self.nonce
+            && let Some(spent) = budget.try_spend(content.bytes())
+        {
+            self.offers.push((Offer { id, nonce, content }, spent));
+        } else {
+            self.left_out.insert(priority);
+        }
+    }
+
+    /// The after-commit hook. It never waits, and tells of the higher priorities first.
+    pub(crate) fn deliver(mut sends: Vec<Self>) {
+        for priority in Priority::HIGHEST_FIRST {
+            for Self { topic, offers, left_out, began, .. } in &mut sends {
+                let mut in_lane = left_out.contains(&priority);
+                if priority == Priority::Normal && !offers.is_empty() {
+                    in_lane |=
+                        topic.direct().is_none() || !topic.channel.push(std::mem::take(offers));
+                    topic.arrivals.notify_waiters();
+                }
+                if in_lane {
+                    topic.new[priority].nudge(began.elapsed());
+                }
+            }
+        }
+        for Self { topic, delayed, ordered, began, .. } in sends {
+            if delayed {
+                topic.new[Priority::Normal].hurry();
+            }
+            if ordered {
+                topic.new_ordered.nudge(began.elapsed());
+            }
+        }
+    }
+
+    /// For a transaction whose commit we will not see: the scan keeps a close watch for a while.
+    pub(crate) fn expect_commit(self) {
+        if self.delayed || !self.left_out.is_empty() {
+            self.topic.new[Priority::Normal].hurry();
+        }
+        if self.ordered {
+            self.topic.new_ordered.hurry();
+        }
+    }
+}
