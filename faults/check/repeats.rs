@@ -11,7 +11,7 @@ const SETTLE: Time = 3 * SECOND;
 /// These can cost an instance its claims.
 const LOSES_CLAIMS: &[Fault] =
     &[KillInstance, AbortHandler, FreezeInstance, SwallowConnections, Partition];
-pub(super) const STALLS: &[Fault] = &[FreezeInstance, BlockThreads, SwallowConnections, Partition];
+const STALLS: &[Fault] = &[FreezeInstance, BlockThreads, SwallowConnections, Partition];
 /// These only hold a settle up, which matters if its process then ends.
 const HOLDS_UP: &[Fault] = &[
     DelayConnections,

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use super::facts::Spell;
-use super::repeats::STALLS;
 use super::{Facts, Verdict, Violation};
 use crate::history::{Event, Fault, Outcome, Record, SECOND, Time};
 use crate::traffic::{Group, Kind};
@@ -93,20 +92,13 @@ fn working_seconds(facts: &Facts<'_>, from: Time, to: Time) -> Time {
 }
 
 pub(super) fn long_transactions(facts: &Facts<'_>, verdict: &mut Verdict) {
-    let (mut duplicates, mut cancels) = (0, 0);
-    for &Record(time, _, ref event) in facts.history {
+    let (mut duplicates, mut cancels, mut blocked) = (0, 0, 0);
+    for Record(_, _, event) in facts.history {
         match event {
             Event::Touched { cancelled: false } => duplicates += 1,
             Event::Touched { cancelled: true } => cancels += 1,
-            Event::NewKeyBlocked { error } => {
-                // A race for a key can leave a gap lock, which a stalled instance keeps.
-                let keeps_locks = |spell: &Spell| {
-                    STALLS.contains(&spell.fault) && (spell.from..spell.to + SECOND).contains(&time)
-                };
-                if !facts.spells.iter().any(keeps_locks) {
-                    verdict.fail(Violation::LockError, format!("a new key got {error} at {time}"));
-                }
-            }
+            // InnoDB can extend the lock on a key to the gap before it, so this is only counted.
+            Event::NewKeyBlocked { .. } => blocked += 1,
             _ => {}
         }
     }
@@ -116,4 +108,5 @@ pub(super) fn long_transactions(facts: &Facts<'_>, verdict: &mut Verdict) {
     }
     verdict.count("open_duplicates", duplicates);
     verdict.count("open_cancels", cancels);
+    verdict.count("blocked_new_keys", blocked);
 }

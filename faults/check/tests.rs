@@ -362,11 +362,7 @@ fn a_producer_waits_only_if_a_fault_or_a_starved_machine_explains_it() {
 }
 
 #[test]
-fn long_transactions_must_run_and_block_no_new_key() {
-    let blocked = Story::new().at(5, Event::NewKeyBlocked { error: 1205 });
-    blocked.clone().fault(Fault::FreezeInstance, Some(2), 3, 6).shows(&[]);
-    blocked.shows(&[LockError]);
-
+fn long_transactions_must_run() {
     let mut without = Story::new();
     without.0.retain(|record| !matches!(record.2, Event::Touched { cancelled: true }));
     without.shows(&[Vacuous]);

@@ -12,7 +12,8 @@ use super::{App, insist, produce};
 use crate::history::Event;
 use crate::traffic::{Kind, Uid};
 
-const TOPIC: Topic<Uid> = Topic::new("long");
+/// It sorts first, so the gap before a key that it has locked is never another topic's.
+const TOPIC: Topic<Uid> = Topic::new("a-long-job");
 const BEGIN: &str = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; BEGIN";
 /// Long enough for the checker to see a stall behind it.
 const OPEN_FOR: Duration = Duration::from_secs(9);

@@ -57,7 +57,9 @@ pub(crate) struct Settled {
 }
 
 /// The tokens of claimed rows. A row that has none may be in a brief claim.
-fn tokens(found: &[MySqlRow]) -> Result<HashMap<RowId, u64>> {
+type Tokens = HashMap<RowId, Option<u64>>;
+
+fn tokens(found: &[MySqlRow]) -> Result<Tokens> {
     found.iter().map(|row| Ok((RowId::read(row)?, get(row, "token")?))).collect()
 }
 
@@ -68,10 +70,11 @@ impl Store {
 
     async fn settle_on(&self, conn: &mut MySqlConnection, all: &[Settle]) -> Result<Settled> {
         let held = format!("AND ({CLAIMED} OR {NO_TOKEN})");
+        let token = format!("IF({NO_TOKEN}, NULL, token) AS token");
         let claims = || all.chunk_by(|a, b| a.fence.token == b.fence.token).map(|claim| &claim[0]);
         // Brief claims are read after the lock: none can end while a row of it is locked unwritten.
         let sql = format!(
-            "BEGIN; SELECT id, copy, token FROM {BY_ID} WHERE {ids} {held} FOR UPDATE SKIP LOCKED; {brief};
+            "BEGIN; SELECT id, copy, {token} FROM {BY_ID} WHERE {ids} {held} FOR UPDATE SKIP LOCKED; {brief};
             SELECT id FROM mq_group WHERE retention_ms = 0 AND id IN ({groups}); SELECT {NOW_MICROS}",
             ids = matching(all.iter().map(|it| it.fence.row)).unwrap_or("FALSE".into()),
             brief = Brief::with_tokens(claims().map(|it| it.fence.token).chain([0]).collect()),
@@ -83,14 +86,14 @@ impl Store {
             (tokens(&locked)?, brief.iter().map(Brief::read).collect::<Result<Vec<_>>>()?);
         let unkept =
             unkept.iter().map(|row| get(row, "id").map(GroupId)).collect::<Result<Vec<_>>>()?;
-        let holds = |tokens: &HashMap<RowId, u64>, fence: Fence| match tokens.get(&fence.row) {
-            Some(0) => brief.iter().any(|claim| claim.owner.token == fence.token),
-            token => token == Some(&fence.token),
+        let holds = |tokens: &Tokens, fence: Fence| match tokens.get(&fence.row) {
+            Some(None) => brief.iter().any(|claim| claim.owner.token == fence.token),
+            token => token == Some(&Some(fence.token)),
         };
         let (ours, skipped): (Vec<&Settle>, Vec<&Settle>) =
             all.iter().partition(|it| holds(&locked, it.fence));
         let ids: Vec<RowId> = skipped.iter().map(|it| it.fence.row).collect();
-        let unlocked = tokens(&rows::read(conn, "token", ids, &held).await?)?;
+        let unlocked = tokens(&rows::read(conn, &token, ids, &held).await?)?;
         let skipped = skipped.iter().map(|it| (it.fence, holds(&unlocked, it.fence))).collect();
 
         self.rewrite(conn, &ours, now).await?;
@@ -113,7 +116,8 @@ impl Store {
         // Last, and with the commit, because another settle may need the same claim.
         for claim in &brief {
             let its = ours.iter().filter(|it| it.fence.token == claim.owner.token);
-            sql += &claim.count_off(its.filter(|it| locked.get(&it.fence.row) == Some(&0)).count());
+            sql +=
+                &claim.count_off(its.filter(|it| locked.get(&it.fence.row) == Some(&None)).count());
         }
         execute(conn, sql + "COMMIT").await?;
         Ok(Settled { now, skipped, passed_on })
@@ -186,9 +190,9 @@ impl Store {
                 format!("SELECT id, copy, {columns} FROM {BY_ID} WHERE {ids} AND NOT {NO_TOKEN}");
             let current = tokens(&self.work.run(|conn| Box::pin(fetch(conn, sql))).await?)?;
             lost.extend(
-                claims
-                    .iter()
-                    .filter(|it| current.get(&it.row).is_some_and(|token| *token != it.token)),
+                claims.iter().filter(|it| {
+                    current.get(&it.row).is_some_and(|token| *token != Some(it.token))
+                }),
             );
         }
         Ok(lost)
@@ -199,12 +203,12 @@ impl Store {
 /// their group, and what is left to do with an ordering key.
 fn by_statement(
     done: &[&Settle],
-    tokens: &HashMap<RowId, u64>,
+    tokens: &Tokens,
     passed_on: &HashMap<RowId, Micros>,
 ) -> BTreeMap<(Option<u64>, GroupId, OrderingKey), Vec<RowId>> {
     let mut statements: BTreeMap<_, Vec<RowId>> = BTreeMap::new();
     for Settle { fence: Fence { row, token }, group, ordered, .. } in done {
-        let token = Some(*token).filter(|_| tokens.get(row) == Some(&0));
+        let token = Some(*token).filter(|_| tokens.get(row) == Some(&None));
         let owes_key = *ordered && !passed_on.contains_key(row);
         let key = if owes_key { OrderingKey::PassOn } else { OrderingKey::Gone };
         statements.entry((token, *group, key)).or_default().push(*row);

@@ -122,7 +122,7 @@ impl TopicLanes {
         let direct = groups.iter().map(|group| group.id).find(|group| stored == [*group]);
         if std::mem::replace(&mut *self.direct.lock(), direct) != direct {
             self.channel.clear();
-            self.new[Priority::Normal].nudge(Duration::ZERO);
+            self.new[Priority::Normal].update(|cursor, now| cursor.nudge(Duration::ZERO, now));
             self.router.notify_waiters();
             groups.iter().for_each(|group| group.claimer.notify_waiters());
         }

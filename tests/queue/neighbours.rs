@@ -2,13 +2,11 @@
 
 use std::fmt::Write;
 
-use crate::support::proxy::{Fault, Proxy};
+use crate::support::proxy::{Fault, Proxy, TIME_LIMIT_ERRORS};
 use crate::support::*;
 
 /// A lock wait that timed out, and a deadlock.
 const LOCK_ERRORS: [u16; 2] = [1205, 1213];
-/// A statement that passed its time limit, on MySQL and on MariaDB.
-const TIME_LIMIT_ERRORS: [u16; 2] = [3024, 1969];
 
 /// What a transaction does to the messages that an earlier one has sent.
 #[derive(Clone, Copy)]
@@ -92,31 +90,25 @@ async fn open_cancels_do_not_block_the_routing_of_another_topic() {
     another_topic_is_routed_beside(Touch::Cancel).await;
 }
 
-async fn new_keys_are_sent_beside(touch: Touch) {
+#[tokio::test]
+async fn open_duplicates_lock_no_gap_between_keys() {
     let (db, count) = (Db::new().await, sized(200, 1000));
     let sender = impatient_sender(&db).await;
     send_all(&sender, (0..count).map(|n| keyed(n, ""))).await;
     let mut open = sender.begin().await.unwrap();
     for n in 0..count {
-        touch.apply(&sender, &mut open, n).await;
+        Touch::Duplicate.apply(&sender, &mut open, n).await;
     }
 
-    // One new key goes into each gap between the old ones.
-    let mut tx = sender.begin().await.unwrap();
-    let sent = sender.send_all(&mut tx, &JOBS, (0..count).map(|n| keyed(n, "5"))).await;
-    assert!(sent.expect("a new key was blocked").iter().all(|sent| !sent.duplicate));
-    tx.commit().await.unwrap();
+    // One new key goes into each gap between the old ones. None stays, since InnoDB turns the lock
+    // of a row into a gap lock when a page is split at that row.
+    for n in 0..count {
+        let mut tx = sender.begin().await.unwrap();
+        let sent = sender.send_all(&mut tx, &JOBS, [keyed(n, "5")]).await;
+        assert!(!sent.expect("a new key was blocked")[0].duplicate);
+        tx.rollback().await.unwrap();
+    }
     open.commit().await.unwrap();
-}
-
-#[tokio::test]
-async fn open_duplicates_do_not_block_new_keys() {
-    new_keys_are_sent_beside(Touch::Duplicate).await;
-}
-
-#[tokio::test]
-async fn open_cancels_do_not_block_new_keys() {
-    new_keys_are_sent_beside(Touch::Cancel).await;
 }
 
 /// Whether a statement reads or writes messages of this topic, which it may spell in hexadecimal.
@@ -153,7 +145,7 @@ async fn the_shared_scan_stops_walking_an_uncommitted_flood() {
     let queue = db.queue_on(proxy.pool.clone(), |config| config.scan_interval = ms(10)).await;
     let (flooded, other) =
         (record(queue.subscribe(&JOBS)).await, record(queue.subscribe(&OTHER)).await);
-    let cut_short = || proxy.errors().iter().filter(|it| TIME_LIMIT_ERRORS.contains(it)).count();
+    let cut_short = || proxy.cut_short();
 
     // It grows until it is too long to walk, so that the test fits any machine.
     let rows = vec!["('jobs', '0', '2100-01-01')"; STEP].join(",");

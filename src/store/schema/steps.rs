@@ -6,7 +6,7 @@
 
 use super::{VERSION, definitions};
 use crate::Priority;
-use crate::store::state::{KEY_HASH, State};
+use crate::store::state::{State, key_hash};
 
 /// Statements that are run again and again, for as long as a condition holds.
 pub(super) struct Step {
@@ -166,7 +166,7 @@ START TRANSACTION;
 INSERT INTO mq_upgrade (next_id) SELECT @mq_to FROM DUAL WHERE @mq_to IS NOT NULL;
 INSERT INTO mq_message ({KEPT_COLUMNS}, copy, status, state, sort_key, token, failures)
 SELECT {KEPT_COLUMNS}, -CAST(copy AS SIGNED), new_status, {state},
-    IF(new_status = 0 AND lacks_key, {KEY_HASH}, lane_at),
+    IF(new_status = 0 AND lacks_key, {by_key}, lane_at),
     IF(journey IS NULL, IF(new_status = 0 AND token = 0, owner <> 0, token), 0),
     IF(journey IS NULL, failures, CONCAT('[',
         JSON_OBJECT('at', DATE_FORMAT(UTC_TIMESTAMP(6), '%Y-%m-%dT%H:%i:%s.%fZ'), 'error', reason),
@@ -183,6 +183,7 @@ COMMIT;
 SET @mq_percent = (SELECT COALESCE(100 * (@mq_to - MIN(id)) DIV (MAX(id) + 1 - MIN(id)), 100)
     FROM mq_message_old)",
         state = state(),
+        by_key = key_hash("ordering_key"),
     )
 }
 

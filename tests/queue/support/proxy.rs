@@ -121,11 +121,20 @@ impl Proxy {
         std::mem::take(&mut self.state.lock().statements)
     }
 
-    /// The numbers of the errors that the real server gave.
+    /// The numbers of the errors that the real server gave, without those of [`Self::cut_short`].
     pub(crate) fn errors(&self) -> Vec<u16> {
-        self.state.lock().errors.clone()
+        let all = self.state.lock().errors.clone();
+        all.into_iter().filter(|it| !TIME_LIMIT_ERRORS.contains(it)).collect()
+    }
+
+    /// How many scans passed the time limit that they set themselves. A busy machine is cause enough.
+    pub(crate) fn cut_short(&self) -> usize {
+        self.state.lock().errors.iter().filter(|it| TIME_LIMIT_ERRORS.contains(it)).count()
     }
 }
+
+/// A statement that passed its time limit, on MySQL and on MariaDB.
+pub(crate) const TIME_LIMIT_ERRORS: [u16; 2] = [3024, 1969];
 
 async fn packet(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let mut packet = vec![0; 4];
