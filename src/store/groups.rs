@@ -145,16 +145,9 @@ async fn declare(
     missing.sort_unstable();
 
     if !missing.is_empty() {
-        let mut sql = String::from("BEGIN;");
-        // Checked first, because routing keeps that row locked for much of the time.
-        if known.is_empty() {
-            sql += &format!("INSERT IGNORE INTO mq_topic (topic) VALUES ({topic_sql});");
-        }
         let row = |name: &String| format!("({topic_sql}, {}, {retention_ms})", literal(name));
         let rows = list(missing.into_iter().map(row));
-        sql += &format!(
-            "INSERT IGNORE INTO mq_group (topic, name, retention_ms) VALUES {rows}; COMMIT"
-        );
+        let sql = format!("INSERT IGNORE INTO mq_group (topic, name, retention_ms) VALUES {rows}");
         execute(conn, sql).await?;
     }
     if retention.is_some() && !names.is_empty() {

@@ -35,15 +35,20 @@ pub(crate) async fn begin_and_lock(
     conn: &mut MySqlConnection,
     topic: &str,
 ) -> Result<Option<Micros>> {
-    let sql = format!(
-        "BEGIN; SELECT 1 FROM mq_topic WHERE topic = {} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}",
-        literal(topic)
-    );
-    let (found, now) = fetch_and_last(conn, sql).await?;
-    if found.is_empty() {
-        execute(conn, "COMMIT").await?;
+    let topic = literal(topic);
+    let row = format!("SELECT 1 FROM mq_topic WHERE topic = {topic}");
+    let lock = format!("BEGIN; {row} FOR UPDATE SKIP LOCKED; SELECT {NOW_MICROS}");
+    loop {
+        let (locked, now) = fetch_and_last(conn, lock.clone()).await?;
+        if !locked.is_empty() {
+            return Ok(Some(Micros(now)));
+        }
+        if !fetch(conn, format!("COMMIT; {row}")).await?.is_empty() {
+            return Ok(None);
+        }
+        // It is made when it is needed, so a restore that lacks it stops nothing.
+        execute(conn, format!("INSERT IGNORE INTO mq_topic (topic) VALUES ({topic})")).await?;
     }
-    Ok(found.first().map(|_| Micros(now)))
 }
 
 /// Those of the keys that have a holder.
