@@ -28,7 +28,7 @@ CREATE TABLE IF NOT EXISTS mq_message (
 
     -- The rest belongs to the queue, and src/store/state.rs explains it. None is a generated column:
     -- those would be computed again by every update, and some tools cannot dump them.
-    state          TINYINT UNSIGNED NOT NULL DEFAULT (IF(ordering_key IS NULL, 2 + SIGN(priority), 4)),
+    state          TINYINT UNSIGNED NOT NULL DEFAULT (IF(ordering_key IS NULL, IF(group_id = 0, 2, 7) + SIGN(priority), 4)),
     sort_key       BIGINT           NOT NULL DEFAULT (IF(ordering_key IS NULL,
         COALESCE(TIMESTAMPDIFF(MICROSECOND, '1970-01-01 00:00:00', execute_at), 0), CRC32(ordering_key))),
     size           INT UNSIGNED     NOT NULL DEFAULT (LENGTH(payload) + COALESCE(apart, 0) + COALESCE(LENGTH(headers), 0)),

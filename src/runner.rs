@@ -63,7 +63,7 @@ impl Runner {
         if self.attempt(task.run_once()).await.is_some()
             && let Err(panic) = AssertUnwindSafe(task.wait()).catch_unwind().await
         {
-            self.back_off(Failure::from_panic(&*panic).reason).await;
+            tokio::time::sleep(self.failed(Failure::from_panic(&*panic).reason)).await;
         }
     }
 
@@ -72,16 +72,29 @@ impl Runner {
         &self,
         work: impl Future<Output = Result<T, E>>,
     ) -> Option<T> {
+        match self.record(work).await {
+            Ok(value) => Some(value),
+            Err(backoff) => {
+                tokio::time::sleep(backoff).await;
+                None
+            }
+        }
+    }
+
+    /// Runs `work` and records its result. After a failure it says how long to back off.
+    pub(crate) async fn record<T, E: StdError + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Duration> {
         let problem = match AssertUnwindSafe(work).catch_unwind().await {
             Ok(Ok(value)) => {
                 self.succeeded();
-                return Some(value);
+                return Ok(value);
             }
             Ok(Err(error)) => describe(&error),
             Err(panic) => Failure::from_panic(&*panic).reason,
         };
-        self.back_off(problem).await;
-        None
+        Err(self.failed(problem))
     }
 
     /// Records that the loop works. For one whose round lasts as long as a connection does.
@@ -111,10 +124,6 @@ impl Runner {
         let backoff = FIRST_BACKOFF * (1 << state.failures_in_a_row.min(8));
         state.failures_in_a_row = state.failures_in_a_row.saturating_add(1);
         backoff.min(LONGEST_BACKOFF)
-    }
-
-    async fn back_off(&self, error: String) {
-        tokio::time::sleep(self.failed(error)).await;
     }
 
     pub(crate) fn health(&self) -> LoopHealth {

@@ -41,6 +41,13 @@ struct Claimer<'a> {
     limited: Option<Limited>,
 }
 
+enum Next {
+    /// From there, and at most so many messages.
+    Claim(Source, usize),
+    /// For news, or at most until then.
+    Wait(Option<Instant>),
+}
+
 impl Task for Claimer<'_> {
     type Error = store::Error;
 
@@ -50,7 +57,8 @@ impl Task for Claimer<'_> {
             return Ok(());
         }
         let (plan, Subscription { topic, lanes, .. }) = (subscription.plan(), &**subscription);
-        let Ok((source, room)) = self.next(&plan) else { return Ok(()) };
+        self.tend_buffer();
+        let Next::Claim(source, room) = self.next(&plan) else { return Ok(()) };
         let (watch, containment) = match source {
             Source::Handoff => return self.claim_offers(&plan, room).await,
             Source::Ready(priority) => {
@@ -73,7 +81,8 @@ impl Task for Claimer<'_> {
         let Subscription { topic, lanes, stopped, .. } = &*self.consumer.subscription;
         loop {
             let (woken, arrived) = (lanes.claimer.notified(), topic.arrivals.notified());
-            let Err(alarm) = self.next(&self.consumer.subscription.plan()) else { return };
+            self.tend_buffer();
+            let Next::Wait(alarm) = self.next(&self.consumer.subscription.plan()) else { return };
             tokio::select! {
                 () = stopped.cancelled() => return,
                 () = woken => {}
@@ -85,15 +94,19 @@ impl Task for Claimer<'_> {
 }
 
 impl Claimer<'_> {
-    /// Starts or returns buffered messages. Then says what to claim and how much, or when to look again.
-    fn next(&mut self, plan: &Plan) -> Result<(Source, usize), Option<Instant>> {
-        let Consumer { subscription, shared, buffer, .. } = &**self.consumer;
-        let (Subscription { topic, lanes, freed, .. }, now) = (&**subscription, Instant::now());
+    /// Gives back the claimed messages that have waited too long, and starts those that can.
+    fn tend_buffer(&self) {
         self.consumer.release_buffer(false);
         start_calls(self.consumer);
+    }
+
+    fn next(&mut self, plan: &Plan) -> Next {
+        let Consumer { subscription, shared, buffer, .. } = &**self.consumer;
+        let (Subscription { topic, lanes, freed, .. }, now) = (&**subscription, Instant::now());
         let (room, alarm) = (self.consumer.room(plan), buffer.lock().alarm(plan, now));
-        let earliest =
-            |times: &[Option<Instant>]| Err(times.iter().chain([&alarm]).flatten().min().copied());
+        let earliest = |times: &[Option<Instant>]| {
+            Next::Wait(times.iter().chain([&alarm]).flatten().min().copied())
+        };
         self.limited
             .take_if(|limited| !limited.holds(plan.limits, room.idle, freed.load(Relaxed), now));
         if shared.suspects.try_admit().is_none() {
@@ -106,20 +119,20 @@ impl Claimer<'_> {
         }
 
         let direct = topic.direct() == Some(lanes.id);
-        let ours =
-            in_lanes().take(if direct { 6 } else { 3 }).chain([&lanes.suspect, &lanes.isolated]);
+        let new = topic.new.0.iter().filter(|_| direct);
+        let ours = lanes.ready.0.iter().chain(new).chain([&lanes.suspect, &lanes.isolated]);
         let timer = ours.filter_map(|watch| watch.timer()).min();
         let (suspect, isolated) =
             (lanes.suspect.due_from().is_some(), lanes.isolated.due_from().is_some());
         let due = Due {
-            isolated: isolated && room.idle > 0 && shared.suspects.may_isolate(),
+            isolated: isolated && shared.suspects.may_isolate(),
             suspect: suspect && shared.suspects.may_contain(),
             ready: lanes.ready.0.each_ref().map(|watch| watch.due_from()),
             new: topic.new.0.each_ref().map(|watch| watch.due_from().filter(|_| direct)),
             handoff: direct && !topic.channel.is_empty(),
         };
         match pick(&due) {
-            Some(source) => Ok((source, room.total.min(BATCH_ROWS))),
+            Some(source) => Next::Claim(source, room.total.min(BATCH_ROWS)),
             None => earliest(&[timer, (suspect || isolated).then(|| now + SUSPECT_POLL)]),
         }
     }

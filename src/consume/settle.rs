@@ -183,17 +183,17 @@ impl Settler {
         (left, false)
     }
 
-    /// Waits out any outage.
+    /// Waits out any outage. After another failure it returns at once, since other batches wait their turn.
     async fn try_batch(&self, runner: &Runner, mut batch: Vec<Unsettled>) -> Tried {
         loop {
             let (mut outage, mut conflict) = (false, false);
             let note = |error: &store::Error| {
                 (outage, conflict) = (error.is_outage(), error.is_conflict())
             };
-            match runner.attempt(self.write(&mut batch).inspect_err(note)).await {
-                Some(_) => return Tried::Written(batch),
-                None if outage => {}
-                None => return Tried::Failed { batch, conflict },
+            match runner.record(self.write(&mut batch).inspect_err(note)).await {
+                Ok(_) => return Tried::Written(batch),
+                Err(backoff) if outage => sleep(backoff).await,
+                Err(_) => return Tried::Failed { batch, conflict },
             }
         }
     }

@@ -1,11 +1,15 @@
-//! Where a message can be, and how it gets there. No other file knows the numbers of the states, or
-//! writes the columns `state`, `sort_key` and `status`.
+//! Where a message can be, and how it gets there. Every update of `state`, `sort_key` or `status` is a
+//! [`Transition`], and only this file and `init.sql` know the numbers of the states.
 //!
 //! ```text
-//! New ──────────────────────> Ready ──> Running ──> FollowUp ──> Done, Dead, Closed
-//!  └─(one group)───────────────│─────────^ │ │                     ^
-//! NewOrdered ──> Blocked ──────┘^          │ └──> Callback <──> CallbackRunning
-//!                               └──────────┴──> Suspect, Isolated
+//! New -> Running                   a topic with one group: a claim takes it as it was sent
+//! New -> Ready                     several groups: the router gives each its row
+//! NewOrdered -> Ready | Blocked    Blocked -> Ready when its ordering key is passed to it
+//! Ready | Suspect | Isolated -> Running
+//! Running -> Ready                 a retry, or a claim that is given back
+//! Running -> Suspect | Isolated    its instance crashed
+//! Running -> Done | Dead | Closed  through FollowUp if it has an ordering key to pass on
+//! Running -> Callback <-> CallbackRunning -> Dead | CallbackGivenUp
 //! ```
 //!
 //! `state` alone says where a row is, and `status` is its coarse form for users. There is one
@@ -64,7 +68,7 @@ impl State {
         ]
     };
 
-    /// The value of the column. `init.sql` gives a new row one of the first four, and checks each row's status.
+    /// The value of the column. `init.sql` gives a new row its own, and checks each row's status.
     pub(super) const fn code(self) -> u8 {
         match self {
             Self::New(priority) => (2 + priority as i8) as u8,

@@ -69,7 +69,7 @@ impl Handoff {
         }
     }
 
-    /// The after-commit hook. It never waits, and tells of the higher priorities first.
+    /// What `Tx::commit` calls once it has succeeded. It never waits, and tells of the higher priorities first.
     pub(crate) fn deliver(mut sends: Vec<Self>) {
         for priority in Priority::HIGHEST_FIRST {
             for Self { topic, offers, left_out, began, .. } in &mut sends {

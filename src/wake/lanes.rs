@@ -62,8 +62,8 @@ pub(crate) struct GroupLanes {
 impl TopicLanes {
     pub(crate) fn new(topic: &Arc<str>, scan: &Scan, config: &Config) -> Arc<Self> {
         let (arrivals, router) = (Arc::default(), Arc::default());
-        let watch = |state, server| {
-            scan.watch(Lane::new(topic, GroupId::NONE, state), config.scan_interval, server)
+        let watch = |state, reader| {
+            scan.watch(Lane::new(topic, GroupId::NONE, state), config.scan_interval, reader)
         };
         Arc::new(Self {
             topic: topic.clone(),
@@ -83,7 +83,7 @@ impl TopicLanes {
     pub(crate) fn add_group(&self, id: GroupId, scan: &Scan, idle: Duration) -> Arc<GroupLanes> {
         let (claimer, caller) = (Arc::default(), Arc::default());
         let lane = |state| Lane::new(&self.topic, id, state);
-        let rare = |state, server| scan.watch(lane(state), idle * RARELY, server);
+        let rare = |state, reader| scan.watch(lane(state), idle * RARELY, reader);
         let ready = |priority| scan.watch(lane(State::Ready(priority)), idle, &claimer);
         let lanes = Arc::new(GroupLanes {
             id,

@@ -30,8 +30,8 @@ pub(crate) struct Scan {
 
 impl Scan {
     /// Scans the lane, at least every `idle`, for as long as the watch is kept.
-    pub(super) fn watch(&self, lane: Lane, idle: Duration, server: &Arc<Notify>) -> Arc<Watch> {
-        let watch = Arc::new(Watch::new(lane, idle, server.clone(), self.wake.clone()));
+    pub(super) fn watch(&self, lane: Lane, idle: Duration, reader: &Arc<Notify>) -> Arc<Watch> {
+        let watch = Arc::new(Watch::new(lane, idle, reader.clone(), self.wake.clone()));
         self.watches.lock().push(Arc::downgrade(&watch));
         self.wake.notify_one();
         watch
@@ -72,17 +72,24 @@ impl Task for Scanner<'_> {
 
     async fn run_once(&mut self) -> store::Result<()> {
         self.began = Instant::now();
-        let (alone, together): (Vec<Asked>, Vec<Asked>) =
+        let (mut alone, together): (Vec<Asked>, Vec<Asked>) =
             self.probes().into_iter().partition(|(_, it)| it.alone);
         let mut result = Ok(());
-        for part in together.chunks(LANES_PER_STATEMENT).chain(alone.chunks(1)) {
+        for part in together.chunks(LANES_PER_STATEMENT) {
             if let Err(error) = self.sift(part).await {
                 // Or the next round would have nothing to ask, and pass for a success.
                 part.iter().for_each(|(watch, _)| watch.update(|cursor, _| cursor.scan_failed()));
                 result = Err(error);
             }
         }
-        result
+        result?;
+        // However many lanes are slow, a round spends its time limit on only one of them.
+        fastrand::shuffle(&mut alone);
+        for asked in &alone {
+            let Some(heads) = self.store.scan(&lanes(&[asked]), &[]).await? else { break };
+            tell(&[asked], &heads);
+        }
+        Ok(())
     }
 
     async fn wait(&mut self) {

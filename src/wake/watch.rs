@@ -16,14 +16,14 @@ pub(crate) struct Watch {
     pub(crate) lane: Lane,
     cursor: Mutex<Cursor>,
     /// Wakes the loop that serves the lane. That loop must call `notified` before it looks.
-    server: Arc<Notify>,
+    reader: Arc<Notify>,
     scan: Arc<Notify>,
 }
 
 impl Watch {
-    pub(super) fn new(lane: Lane, idle: Duration, server: Arc<Notify>, scan: Arc<Notify>) -> Self {
+    pub(super) fn new(lane: Lane, idle: Duration, reader: Arc<Notify>, scan: Arc<Notify>) -> Self {
         let cursor = Mutex::new(Cursor::new(idle, lane.state.sorted_by() != SortedBy::Key));
-        Self { lane, cursor, server, scan }
+        Self { lane, cursor, reader, scan }
     }
 
     /// Changes the cursor, and wakes the lane's loop if that may have brought it work.
@@ -33,7 +33,7 @@ impl Watch {
         let (before, result) = (view(&mut cursor), change(&mut cursor, now));
         let after = view(&mut cursor);
         if after != before && (!before.0 || !before.2) {
-            self.server.notify_waiters();
+            self.reader.notify_waiters();
         }
         result
     }

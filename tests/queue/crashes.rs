@@ -157,3 +157,23 @@ async fn a_callback_that_kills_its_process_does_not_use_up_its_neighbours_chance
     db.wait_count("callbacks_left > 0", 0).await;
     assert_eq!(dead.sorted(), [2, 3]);
 }
+
+#[tokio::test]
+async fn an_isolated_message_does_not_wait_for_a_backlog_to_drain() {
+    let db = Db::new().await;
+    let (queue, (seen, log)) = (db.queue().await, Log::pair());
+    send_all(&queue, (1..30_000).map(|n| Outgoing::new(&n))).await;
+    // Quick enough to be claimed ahead, and too slow to drain the backlog within the test's deadline.
+    let handler = |message: Message<u64>| async move {
+        sleep(ms(20)).await;
+        log.push(message.payload)
+    };
+    queue.subscribe(&JOBS).concurrency(4).handle(handler).await.unwrap();
+    seen.reach(50).await;
+    db.run(
+        "INSERT INTO mq_message (topic, payload, group_id, state, crash_count)
+        SELECT 'jobs', '0', id, 10, 3 FROM mq_group",
+    )
+    .await;
+    wait_for(true, async || seen.all().contains(&0)).await;
+}

@@ -158,3 +158,16 @@ async fn large_payloads_are_copied_whole() {
     seen.sort_by_key(|(id, _)| *id);
     assert!(seen.iter().map(|(_, raw)| raw).eq(payloads.iter().chain(&payloads)));
 }
+
+#[tokio::test]
+async fn a_row_that_is_inserted_with_a_group_goes_to_that_group_alone() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    queue.declare(&JOBS, ["a", "b"]).await.unwrap();
+    let seen = record(queue.subscribe(&JOBS).group("b")).await;
+    db.run(
+        "INSERT INTO mq_message (topic, payload, group_id) SELECT 'jobs', '7', id FROM mq_group WHERE name = 'b'",
+    )
+    .await;
+    assert_eq!((seen.take(1).await, db.count("TRUE").await), (vec![7], 1));
+}

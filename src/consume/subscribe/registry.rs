@@ -17,7 +17,7 @@ use crate::consume::plan::Plan;
 use crate::consume::subscription::Subscription;
 use crate::consume::{callback, claim};
 use crate::instance::Instance;
-use crate::store::{self, GroupId, GroupRef};
+use crate::store::{self, GroupId, GroupRef, Standing};
 use crate::wake::TopicLanes;
 use crate::{Error, route};
 
@@ -104,6 +104,14 @@ impl Subscriptions {
             }
             existing => Ok(existing.cloned()),
         };
+        // One whose group was just removed may not have noticed yet.
+        let old = self.state.lock().get(&topic, &name).filter(|_| !replace).cloned();
+        if let Some(old) = old
+            && self.instance.store.standings(&[&old.subscription.group]).await?
+                == [Standing::Removed]
+        {
+            self.end_removed(&old);
+        }
         existing(&self.state.lock())?;
         let (group, all) = self.register(&topic, &name, &plan).await?;
 

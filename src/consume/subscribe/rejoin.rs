@@ -73,7 +73,7 @@ impl Subscriptions {
         Ok(())
     }
 
-    fn end_removed(&self, consumer: &Arc<Consumer>) {
+    pub(super) fn end_removed(&self, consumer: &Arc<Consumer>) {
         let (group, mut state) = (&consumer.subscription.group, self.state.lock());
         if state.lists(consumer) {
             let problem = "it was removed, so its subscription has ended";

@@ -110,10 +110,10 @@ async fn close_batch(
     audit: Option<&Audit>,
 ) -> Result<usize> {
     let entries = lane.entries(Position::HEAD);
-    let sql = format!(
-        "BEGIN; SELECT id, copy, size {entries} ORDER BY sort_key, id LIMIT {BATCH_ROWS} FOR UPDATE SKIP LOCKED"
-    );
-    let batch = first_batch(&fetch(conn, sql).await?)?;
+    let sql =
+        format!("BEGIN; SELECT id, copy, size {entries} ORDER BY sort_key, id LIMIT {BATCH_ROWS}");
+    let listed = first_batch(&fetch(conn, sql).await?)?;
+    let batch = Vec::from_iter(rows::lock(conn, listed, &lane.condition()).await?);
     let count = batch.len();
     let set = match lane.state {
         State::FollowUp => Transition::FollowedUp.sql(),

@@ -30,16 +30,17 @@ pub(crate) async fn release(
         list(&ids),
     );
     // Locked first, because another consumer's receipt can still make a consumed journey dead.
-    let lock = format!(
-        "FORCE INDEX (PRIMARY) WHERE message_id IN ({}) AND group_id = {group}",
+    let journeys = format!(
+        "SELECT message_id FROM mq_journey FORCE INDEX (PRIMARY) WHERE message_id IN ({}) AND group_id = {group}",
         list(&ids)
     );
-    execute(conn, format!("SELECT 1 FROM mq_journey {lock} FOR UPDATE")).await?;
+    let locked = fetch_ids(conn, format!("{journeys} FOR UPDATE SKIP LOCKED")).await?;
+    let busy = &fetch_ids(conn, journeys).await? - &locked;
     let sql = format!(
         "SELECT message_id FROM mq_journey {ours} AND {done} AND state IN (0, 1, 3)
         UNION ALL SELECT message_id FROM mq_receipt {ours} AND (told_dead = 0 OR {done})"
     );
-    let needed = fetch_ids(conn, sql).await?;
+    let needed = &fetch_ids(conn, sql).await? | &busy;
 
     let free = id_table(ids.iter().filter(|id| !needed.contains(id))) + " STRAIGHT_JOIN";
     let by_id = "t FORCE INDEX (PRIMARY) ON t.message_id = j.id";

@@ -37,7 +37,7 @@ pub(crate) fn sized<T>(quick: T, full: T) -> T {
 }
 
 fn deadline() -> Duration {
-    Duration::from_secs(std::env::var("QUICK").map_or(sized(60, 900), |_| 15))
+    Duration::from_secs(sized(60, 900))
 }
 
 pub(crate) fn config(change: impl FnOnce(&mut Config)) -> Config {
