@@ -31,10 +31,11 @@ mod upkeep;
 
 pub(crate) use admin::{Action, Audit, Catalog, Found, LaneStats, Obstacle, Order, Walk};
 pub(crate) use claim::brief::LEAST_ROWS as BRIEF_CLAIM_ROWS;
+pub(crate) use claim::handoff::Offer;
 pub(crate) use claim::limits::{Limits, Request as LimitRequest};
 pub(crate) use claim::rate::Started;
 pub(crate) use claim::take::{EXPIRED, Progress, Window};
-pub(crate) use claim::{Claimant, Claimed, Offer};
+pub(crate) use claim::{Claimant, Claimed};
 pub(crate) use db::pooled_tx::{PooledTx, Spares, TxClaim};
 pub(crate) use db::writers::Rivals;
 pub(crate) use db::{Store, random_id};

@@ -72,18 +72,23 @@ impl Store {
         let held = format!("AND ({CLAIMED} OR {NO_TOKEN})");
         let token = format!("IF({NO_TOKEN}, NULL, token) AS token");
         let claims = || all.chunk_by(|a, b| a.fence.token == b.fence.token).map(|claim| &claim[0]);
-        // Brief claims are read after the lock: none can end while a row of it is locked unwritten.
         let sql = format!(
-            "BEGIN; SELECT id, copy, {token} FROM {BY_ID} WHERE {ids} {held} FOR UPDATE SKIP LOCKED; {brief};
+            "BEGIN; SELECT id, copy, {token} FROM {BY_ID} WHERE {ids} {held} FOR UPDATE SKIP LOCKED;
             SELECT id FROM mq_group WHERE retention_ms = 0 AND id IN ({groups}); SELECT {NOW_MICROS}",
             ids = matching(all.iter().map(|it| it.fence.row)).unwrap_or("FALSE".into()),
-            brief = Brief::with_tokens(claims().map(|it| it.fence.token).chain([0]).collect()),
             groups = list(claims().map(|it| it.group.0).chain([0]).collect::<HashSet<_>>()),
         );
-        let [locked, brief, unkept, now] = fetch_each(conn, sql).await?;
+        let [locked, unkept, now] = fetch_each(conn, sql).await?;
         let now = Micros(get(now.first().ok_or(Error::unexpected("the server gave no time"))?, 0)?);
-        let (locked, brief) =
-            (tokens(&locked)?, brief.iter().map(Brief::read).collect::<Result<Vec<_>>>()?);
+        let locked = tokens(&locked)?;
+        let unlocked = all.iter().map(|it| it.fence.row).filter(|row| !locked.contains_key(row));
+        let unlocked =
+            tokens(&rows::read(conn, &token, unlocked.collect::<Vec<_>>(), &held).await?)?;
+        // Brief claims are read after the lock: none can end while a row of it is locked unwritten.
+        let mut brief = Vec::new();
+        if locked.values().chain(unlocked.values()).any(Option::is_none) {
+            brief = Brief::with_tokens(conn, claims().map(|it| it.fence.token).collect()).await?;
+        }
         let unkept =
             unkept.iter().map(|row| get(row, "id").map(GroupId)).collect::<Result<Vec<_>>>()?;
         let holds = |tokens: &Tokens, fence: Fence| match tokens.get(&fence.row) {
@@ -92,8 +97,6 @@ impl Store {
         };
         let (ours, skipped): (Vec<&Settle>, Vec<&Settle>) =
             all.iter().partition(|it| holds(&locked, it.fence));
-        let ids: Vec<RowId> = skipped.iter().map(|it| it.fence.row).collect();
-        let unlocked = tokens(&rows::read(conn, &token, ids, &held).await?)?;
         let skipped = skipped.iter().map(|it| (it.fence, holds(&unlocked, it.fence))).collect();
 
         self.rewrite(conn, &ours, now).await?;

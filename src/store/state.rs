@@ -173,7 +173,7 @@ pub(crate) enum Transition {
     /// To `Isolated`.
     Isolate,
     /// To `Running`, or from `Callback` to `CallbackRunning`.
-    Claim { instance: u64, token: u64 },
+    Claim,
     /// To `Callback`.
     QueueCallback,
     /// To `CallbackGivenUp`.
@@ -233,9 +233,8 @@ impl Transition {
             Self::Block => to(State::Blocked, Status::Pending, &by_key),
             Self::Suspect => to(State::Suspect, Status::Pending, &by_due),
             Self::Isolate => to(State::Isolated, Status::Pending, &by_due),
-            Self::Claim { instance, token } => format!(
-                "state = IF(status = 3, {}, {}), status = IF(status = 3, 3, 1), owner = {instance},
-                token = {token}, updated_at = {NOW}",
+            Self::Claim => format!(
+                "state = IF(status = 3, {}, {}), status = IF(status = 3, 3, 1), updated_at = {NOW}",
                 State::CallbackRunning,
                 State::Running,
             ),

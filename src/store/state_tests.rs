@@ -83,10 +83,8 @@ fn expected(transition: Transition, row: Row) -> Option<(State, Status, bool)> {
         (T::Block, NewOrdered) => (Blocked, S::Pending, false),
         (T::Suspect, Running) => (Suspect, S::Pending, holds_key),
         (T::Isolate, Running) => (Isolated, S::Pending, holds_key),
-        (T::Claim { .. }, New(_) | Ready(_) | Suspect | Isolated) => {
-            (Running, S::Running, holds_key)
-        }
-        (T::Claim { .. }, Callback) => (CallbackRunning, S::Dead, holds_key),
+        (T::Claim, New(_) | Ready(_) | Suspect | Isolated) => (Running, S::Running, holds_key),
+        (T::Claim, Callback) => (CallbackRunning, S::Dead, holds_key),
         (T::QueueCallback, CallbackRunning | CallbackGivenUp) => (Callback, S::Dead, holds_key),
         (T::GiveUpCallback, CallbackRunning) => (CallbackGivenUp, S::Dead, holds_key),
         (T::End { status, key: OrderingKey::PassOn, .. }, _) if holds_key => {
@@ -142,7 +140,7 @@ async fn every_transition_takes_every_row_where_the_model_says() {
     let (_db, mut conn) = connect().await;
     let mut transitions =
         vec![Ready, Requeue, Block, Suspect, Isolate, QueueCallback, GiveUpCallback, FollowedUp];
-    transitions.extend([Claim { instance: 1, token: 2 }, Resend, Reschedule]);
+    transitions.extend([Claim, Resend, Reschedule]);
     for key in [OrderingKey::Keep, OrderingKey::PassOn, OrderingKey::Gone] {
         transitions.extend(
             [Status::Done, Status::Dead, Status::Closed].map(|it| Transition::end(it, key)),

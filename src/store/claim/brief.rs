@@ -39,7 +39,10 @@ impl Owner {
     /// The assignments of an ordinary claim.
     pub(super) fn assignments(self) -> String {
         let Self { instance, token, group: GroupId(group) } = self;
-        format!("{}, group_id = {group}", Transition::Claim { instance, token }.sql())
+        format!(
+            "{}, owner = {instance}, token = {token}, group_id = {group}",
+            Transition::Claim.sql()
+        )
     }
 
     /// The statement that briefly claims these locked rows, in the lane's order, if `guard` holds.
@@ -112,12 +115,15 @@ impl Brief {
         format!("SELECT {KEY}, {columns} FROM mq_claim WHERE {condition} ORDER BY {KEY}")
     }
 
-    /// Selects those that have any of these tokens.
-    pub(crate) fn with_tokens(tokens: HashSet<u64>) -> String {
-        Self::select("token", &format!("token IN ({})", list(tokens)))
+    pub(crate) async fn with_tokens(
+        conn: &mut MySqlConnection,
+        tokens: HashSet<u64>,
+    ) -> Result<Vec<Self>> {
+        let sql = Self::select("token", &format!("token IN ({})", list(tokens)));
+        fetch(conn, sql).await?.iter().map(Self::read).collect()
     }
 
-    pub(crate) fn read(row: &MySqlRow) -> Result<Self> {
+    fn read(row: &MySqlRow) -> Result<Self> {
         let (token, instance, group) =
             (get(row, "token")?, get(row, "owner")?, get(row, "group_id")?);
         let (state, slot): (u8, u32) = (get(row, "state")?, get(row, "slot")?);

@@ -1,25 +1,23 @@
 //! The compare-and-swap from pending to running. There are three ways to claim:
 //!
-//! - A hand-off updates rows by id, whose content the sender has left in memory.
+//! - A [hand-off](handoff) updates rows by id, whose content the sender has left in memory.
 //! - An ordinary claim updates the first due rows of a lane.
 //! - A [brief] claim lists those rows in `mq_claim` instead, if they will be settled soon.
 
 pub(super) mod brief;
+pub(super) mod handoff;
 pub(super) mod limits;
 pub(super) mod rate;
 pub(super) mod take;
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use sqlx::MySqlConnection;
 
 use super::groups::PAUSED;
 use super::rows::{BY_ID, matching};
-use super::sql::{NOW_MICROS, execute, fetch, get, join, literal};
-use super::{Content, GroupRef, Lane, Result, Row, RowId, State, Store, failures, message};
-use crate::Priority;
-use crate::time::Micros;
+use super::sql::{execute, literal};
+use super::{GroupRef, Lane, Result, Row, State, Store, failures, message};
 use brief::Owner;
 use limits::{Grant, Request};
 use take::{Progress, Taken, Window, take_due};
@@ -46,26 +44,16 @@ pub(crate) enum Claimed {
     },
 }
 
-/// A committed message whose content is already in memory.
-#[derive(Debug)]
-pub(crate) struct Offer {
-    pub(crate) id: u64,
-    /// What the send wrote as its token. A failover can give the id to another message.
-    pub(crate) nonce: u64,
-    pub(crate) content: Content,
-}
-
-impl Offer {
-    fn row(&self) -> RowId {
-        RowId { copy: 0, id: self.id }
-    }
-}
-
 /// The group is not paused or removed and, for new messages, is the topic's only one. It is evaluated
 /// after the rows were seen committed, so no group that came before them is missed.
 fn may_claim(group: &GroupRef, state: State) -> String {
-    let (ours, topic) = (group.row(), literal(&*group.topic));
-    let among = if state.is_new() { format!("g.topic = {topic}") } else { ours.clone() };
+    let ours = group.row();
+    let topic = format!("g.topic = {}", literal(&*group.topic));
+    only_active(&ours, if state.is_new() { &topic } else { &ours })
+}
+
+/// Of the rows `g` of `mq_group` that are `among`, `ours` is the only one, and is not paused.
+fn only_active(ours: &str, among: &str) -> String {
     format!("(SELECT MIN({ours} AND NOT {PAUSED}) FROM mq_group g WHERE {among} AND g.removed = 0)")
 }
 
@@ -130,49 +118,6 @@ impl Store {
             }
         };
         Ok(if won || rows.is_empty() { Claimed::Won(rows, progress) } else { Claimed::Refused })
-    }
-
-    /// Claims new messages by id, in one round trip. Returns those that nobody else had taken,
-    /// and the database's time.
-    pub(crate) async fn claim_offers(
-        &self,
-        offers: Vec<Offer>,
-        by: &Claimant,
-    ) -> Result<(Vec<Row>, Micros)> {
-        let Some(all) = matching(offers.iter().map(Offer::row)) else {
-            return Ok(Default::default());
-        };
-        let sends = offers.chunk_by(|a, b| a.nonce == b.nonce).filter_map(|send| {
-            Some(format!(
-                "({} AND token = {})",
-                matching(send.iter().map(Offer::row))?,
-                send[0].nonce
-            ))
-        });
-        let new = State::New(Priority::Normal);
-        let sql = format!(
-            "/* mq:claim */ UPDATE {BY_ID} SET {set}
-            WHERE ({sends}) AND state = {new} AND sort_key <= {NOW_MICROS} AND {guard};
-            SELECT id, sort_key, {NOW_MICROS} AS now FROM {BY_ID} WHERE {all} AND token = {token}",
-            set = self.owner(by).assignments(),
-            sends = join(sends, " OR "),
-            guard = may_claim(&by.group, new),
-            token = by.token,
-        );
-        let (mut due, mut now) = (HashMap::<u64, i64>::new(), Micros::default());
-        for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
-            due.insert(get(&row, "id")?, get(&row, "sort_key")?);
-            now = Micros(get(&row, "now")?);
-        }
-        // Newest first: of two offers with one id, the later is the one that survived a failover.
-        let claimed = offers.into_iter().rev().filter_map(|offer| {
-            let sent_at = Micros(due.remove(&offer.id)?);
-            let (id, content) = (offer.row(), offer.content);
-            Some(Row { id, created_at: sent_at, execute_at: sent_at, content, ..Row::default() })
-        });
-        let mut claimed: Vec<Row> = claimed.collect();
-        claimed.reverse();
-        Ok((claimed, now))
     }
 
     fn owner(&self, by: &Claimant) -> Owner {
