@@ -205,7 +205,7 @@ impl Settler {
         }
         self.weigh_declines(batch).await?;
         let store = &self.instance.store;
-        let settles: Vec<_> = batch.iter_mut().map(|it| it.to_settle(store.outages())).collect();
+        let settles: Vec<_> = batch.iter_mut().map(|it| it.next_write(store.outages())).collect();
         let settled = store.settle(&settles).await?;
         for (unsettled, settle) in std::mem::take(batch).into_iter().zip(&settles) {
             match settled.skipped.get(&settle.fence) {

@@ -92,7 +92,7 @@ impl Unsettled {
     }
 
     /// Decided at the last moment, because an earlier try to settle may be the first to meet an outage.
-    pub(super) fn to_settle(&mut self, outages: u64) -> Settle {
+    pub(super) fn next_write(&mut self, outages: u64) -> Settle {
         let in_callback = self.claim.batch.in_callback;
         let excused = |(failure, before): &mut (Failure, u64)| {
             *before != outages && (in_callback || failure.kind == Kind::Retry)

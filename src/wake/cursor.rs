@@ -111,6 +111,10 @@ impl Cursor {
         self.expect(self.floor.minus(age).max(Micros::EARLIEST), now, now);
     }
 
+    fn in_pass(&self) -> bool {
+        self.turn % 2 == 1
+    }
+
     fn mark_due(&mut self, from: Position) {
         let from = if self.by_time { from } else { Position::HEAD };
         self.due = Some(self.due.map_or(from, |due| due.min(from)));
@@ -132,7 +136,8 @@ impl Cursor {
 
     /// Joins a scan that comes round every `tick`, if it is this lane's turn or it comes `along`.
     pub(super) fn probe(&mut self, now: Instant, tick: Duration, along: bool) -> Option<Probe> {
-        let busy = self.due_from(now).is_some() || self.turn % 2 == 1;
+        let in_pass = self.in_pass();
+        let busy = self.due_from(now).is_some() || in_pass;
         // A busy lane is asked only for late commits behind its position.
         let pace = if busy { self.idle } else { self.pace(now) };
         let its_turn = self.scanned.is_none_or(|at| now - at + tick / 2 >= pace);
@@ -147,7 +152,7 @@ impl Cursor {
             slow.next_scan = now + RETRY_SCAN;
             return Some(Probe { alone: true, turn: self.turn });
         }
-        if self.turn % 2 == 0 && slow.next_poll <= now {
+        if !in_pass && slow.next_poll <= now {
             let from = if slow.next_head <= now { Micros::EARLIEST } else { self.floor };
             self.mark_due(Position::at(from));
         }
@@ -194,7 +199,7 @@ impl Cursor {
     pub(super) fn begin_pass(&mut self, now: Instant) -> Option<Position> {
         self.due_from(now);
         // If another pass runs and misses this work, the scan finds it again.
-        self.began = self.due.take().filter(|_| self.turn % 2 == 0)?;
+        self.began = self.due.take().filter(|_| !self.in_pass())?;
         self.turn += 1;
         Some(self.began)
     }

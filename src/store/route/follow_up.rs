@@ -174,5 +174,5 @@ async fn sweep(conn: &mut MySqlConnection, from: Option<&Key>) -> Result<Option<
         }
     }
     let last = found.last().filter(|_| found.len() == KEYS_PER_STATEMENT);
-    last.map(|row| Key::read(row)).transpose()
+    last.map(Key::read).transpose()
 }
