@@ -81,12 +81,10 @@ impl Store {
         let [locked, unkept, now] = fetch_each(conn, sql).await?;
         let now = Micros(get(now.first().ok_or(Error::unexpected("the server gave no time"))?, 0)?);
         let locked = tokens(&locked)?;
-        let unlocked = all.iter().map(|it| it.fence.row).filter(|row| !locked.contains_key(row));
-        let unlocked =
-            tokens(&rows::read(conn, &token, unlocked.collect::<Vec<_>>(), &held).await?)?;
-        // Brief claims are read after the lock: none can end while a row of it is locked unwritten.
+        // Brief claims are read after the lock, since none can end while a row of it is locked unwritten.
+        // They are read before the skipped rows, which have their token once their claim has ended.
         let mut brief = Vec::new();
-        if locked.values().chain(unlocked.values()).any(Option::is_none) {
+        if all.iter().any(|it| !matches!(locked.get(&it.fence.row), Some(Some(_)))) {
             brief = Brief::with_tokens(conn, claims().map(|it| it.fence.token).collect()).await?;
         }
         let unkept =
@@ -97,6 +95,8 @@ impl Store {
         };
         let (ours, skipped): (Vec<&Settle>, Vec<&Settle>) =
             all.iter().partition(|it| holds(&locked, it.fence));
+        let ids: Vec<RowId> = skipped.iter().map(|it| it.fence.row).collect();
+        let unlocked = tokens(&rows::read(conn, &token, ids, &held).await?)?;
         let skipped = skipped.iter().map(|it| (it.fence, holds(&unlocked, it.fence))).collect();
 
         self.rewrite(conn, &ours, now).await?;

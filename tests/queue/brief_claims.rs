@@ -201,3 +201,43 @@ async fn a_brief_claim_whose_reply_is_lost_is_given_back() {
 
     wait_for(0, async || db.number("SELECT COUNT(*) FROM mq_claim").await).await;
 }
+
+#[tokio::test]
+async fn a_settle_that_races_the_write_out_of_its_claim_is_not_dropped() {
+    let db = Db::new().await;
+    let (queue, proxy) = hindered(&db).await;
+    let (seen, gate) = hold_one_briefly(&db, &queue).await;
+    let id = db.number("SELECT id FROM mq_message WHERE status = 0").await;
+
+    // On a runtime of its own, because the proxy's rule blocks this one while it commits.
+    let (options, locked) = (db.options(), Gate::new());
+    let ((commit, told), has_locked) = (std::sync::mpsc::channel(), locked.clone());
+    let write_out = async move {
+        let mut conn = sqlx::ConnectOptions::connect(&options).await.unwrap();
+        let sql = format!(
+            "BEGIN; UPDATE mq_message m JOIN mq_claim c
+            SET m.state = 11, m.status = 1, m.token = c.token, m.owner = c.owner, m.group_id = c.group_id
+            WHERE m.id = {id} AND m.copy = 0; DELETE FROM mq_claim"
+        );
+        conn.execute(sqlx::AssertSqlSafe(sql)).await.unwrap();
+        has_locked.cancel();
+        told.recv().unwrap();
+        conn.execute("COMMIT").await.unwrap();
+    };
+    let runtime = move || tokio::runtime::Runtime::new().unwrap().block_on(write_out);
+    let mut thread = Some(std::thread::spawn(runtime));
+    wait_for(true, async || locked.is_cancelled()).await;
+    let (raced, has_raced) = Log::pair();
+    proxy.rule(move |sql| {
+        if let Some(thread) = thread.take_if(|_| sql.contains("FROM mq_claim WHERE token IN")) {
+            commit.send(()).unwrap();
+            thread.join().unwrap();
+            has_raced.push(()).unwrap();
+        }
+        sql.contains("mq:lasting").then_some(Fault::Error(1205))
+    });
+
+    gate.cancel();
+    db.wait_status(DONE, ALL).await;
+    assert_eq!((raced.len(), seen.sorted()), (1, range(ALL)));
+}
