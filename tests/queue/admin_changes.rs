@@ -201,6 +201,28 @@ async fn resent_messages_keep_their_order_if_only_some_had_been_in_line() {
 }
 
 #[tokio::test]
+async fn closing_a_new_message_for_one_group_keeps_its_place_in_the_other_groups() {
+    let db = Db::new().await;
+    let (queue, keyed) = (db.queue().await, |n| Outgoing::new(&n).ordering_key("k"));
+    queue.declare(&JOBS, ["a", "b"]).await.unwrap();
+    send_all(&queue, (0..4).map(keyed)).await;
+    queue.admin().close(Filter::from(3).group("a"), &by()).await.unwrap();
+
+    // The lock keeps the earlier ones in no group while the router meets the third.
+    let mut lock = db.pool.begin().await.unwrap();
+    let first = "SELECT 1 FROM mq_message WHERE id = 1 AND copy = 0 FOR UPDATE";
+    sqlx::query(first).execute(&mut *lock).await.unwrap();
+    let b = record(queue.subscribe(&JOBS).group("b")).await;
+    send_all(&queue, [Outgoing::new(&9).ordering_key("other")]).await;
+    assert_eq!(b.take(1).await, [9]);
+    lock.rollback().await.unwrap();
+    let a = record(queue.subscribe(&JOBS).group("a")).await;
+    assert_eq!(b.take(4).await, range(4));
+    let of_the_key = a.take(4).await.into_iter().filter(|n| *n != 9);
+    assert_eq!(Vec::from_iter(of_the_key), [0, 1, 3]);
+}
+
+#[tokio::test]
 async fn a_change_whose_reply_is_lost_is_not_made_twice() {
     let db = Db::new().await;
     let proxy = Proxy::to(&db).await;

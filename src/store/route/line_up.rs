@@ -84,13 +84,14 @@ async fn take_turn(
     let (copying, window) = (guess > 1, window.shared_by(guess));
     // One snapshot, from the start of a key: if it shows a message, it shows the earlier ones too.
     let sql = format!(
-        "SELECT {STOP_AT_END} id, copy, {columns} {entries} ORDER BY sort_key, id LIMIT {limit}",
+        "SELECT {STOP_AT_END} id, copy, {columns}, {early} AS early {entries} ORDER BY sort_key, id LIMIT {limit}",
+        early = ahead_of_its_key(lane),
         columns = Listed::columns(if copying { window.bytes / window.rows } else { 0 }),
         entries = lane.entries(Position::at(window.from.at)),
         limit = window.rows,
     );
-    let mut listed =
-        fetch(conn, sql).await?.iter().map(Listed::read).collect::<Result<Vec<_>>>()?;
+    let mut found = fetch(conn, sql).await?;
+    let mut listed = found.iter().map(Listed::read).collect::<Result<Vec<_>>>()?;
     let fit = fitting(listed.iter().map(|listed| listed.size), window.bytes);
     let full = fit < listed.len() || fit == window.rows;
     listed.truncate(fit);
@@ -101,8 +102,9 @@ async fn take_turn(
     if own_backfill == Some(Stage::Copying) {
         return execute(conn, "COMMIT").await.map(|_| None);
     }
-    let ids = listed.iter().map(|listed| listed.row.id).collect();
-    let locked = rows::lock(conn, ids, &lane.condition()).await?;
+    found.truncate(fit);
+    found.retain(|row| get(row, "early").is_ok_and(|early: bool| !early));
+    let locked = rows::lock(conn, rows::ids(&found)?, &lane.condition()).await?;
     let cut = last.map(|last| last.row.sort_key);
     let ours = listed.iter_mut().filter(|it| locked.contains(&it.row.id)).collect();
     let group_ids = Vec::from_iter(groups.iter().map(|group| group.id));
@@ -126,6 +128,19 @@ async fn take_turn(
     let rows = listed.len() + admission.closed.len();
     let progress = Progress { now, rows, bytes, more, ..Progress::default() };
     Ok(Some(Turn { listed, groups, admission, progress }))
+}
+
+/// A condition for the rows of a group's lane that must wait, because an earlier message of their key is
+/// still in no group. An operator's change to one group gives a message to all groups out of turn.
+fn ahead_of_its_key(lane: &Lane) -> String {
+    if lane.group == GroupId::NONE {
+        return "FALSE".into();
+    }
+    String::from(
+        "(m.id > (SELECT e.id FROM mq_message e FORCE INDEX (by_lane)
+            WHERE e.topic = m.topic AND e.state = m.state AND e.group_id = 0 AND e.sort_key = m.sort_key
+            ORDER BY e.topic, e.state, e.group_id, e.sort_key, e.id LIMIT 1)) IS TRUE",
+    )
 }
 
 /// Those that have history to come, or resent messages that are not in line yet. The topic's new messages
