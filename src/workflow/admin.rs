@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::calls::check_signal;
+use super::client::check_signal;
 use super::names::{run_key, runs_topic};
 use crate::admin::{
     Admin, By, Cursor, Filter, Phase, RunInfo, RunPage, RunStatus, Status, StepInfo,

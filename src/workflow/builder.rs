@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::execute::Runner;
+use super::calls::encode;
+use super::execution::Defaults;
 use super::names::{runs_topic, signals_topic};
-use super::steps::encode;
+use super::runner::Runner;
 use super::{Run, Workflow};
-use crate::limits::MILLISECOND;
-use crate::limits::{LONGEST, check_duration};
+use crate::limits::{LONGEST, MILLISECOND, check_duration};
 use crate::throttle::Throttle;
 use crate::{Decode, Encode, Error, Failure, Layer, Queue, Raw, Retry, SubscribeBuilder, Topic};
 
@@ -17,18 +17,6 @@ use crate::{Decode, Encode, Error, Failure, Layer, Queue, Raw, Retry, SubscribeB
 const SIGNALS_AT_ONCE: usize = 256;
 /// What a delivery may take beyond its steps, to read and write their records.
 const MARGIN: Duration = Duration::from_secs(60);
-
-/// What a step gets unless it has options of its own.
-#[derive(Debug)]
-pub(super) struct Defaults {
-    pub(super) retry: Retry,
-    pub(super) max_retries: u32,
-    pub(super) timeout: Duration,
-    /// The longest timeout that a step may have. A delivery starts no step after it has run this long,
-    /// so twice this bounds it.
-    pub(super) longest: Duration,
-    pub(super) failure_log: Throttle,
-}
 
 /// A workflow's options. Give it its function with [`handle`](Self::handle), and await that.
 ///

@@ -4,33 +4,22 @@
 mod admin;
 mod builder;
 mod calls;
-mod child;
-mod compensate;
-mod drive;
-mod dropped;
+mod client;
 mod engine;
-mod execute;
 mod execution;
-mod fan_out;
-mod gather;
-mod history;
 mod names;
-mod parked;
 mod results;
 mod run;
+mod runner;
 mod sending;
-mod steps;
-mod transaction;
-mod turns;
-mod waits;
 
 pub use crate::records::{FanOut, RunInfo, RunPage, RunStatus, StepInfo, StepKind, StepStatus};
 pub use builder::WorkflowBuilder;
+pub use calls::StepTx;
 pub(crate) use engine::Engine;
 pub use names::{Signal, Step, Workflow};
 pub use run::Run;
 pub use sending::{SignalBuilder, StartBuilder};
-pub use transaction::StepTx;
 
 /// The most steps of one run, with its waits and compensations.
 const MOST_STEPS: usize = 25_000;

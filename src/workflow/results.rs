@@ -3,40 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dashmap::DashMap;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use super::Engine;
-use super::engine::is_passing;
-use super::gather::Answer;
+use super::engine::{Answer, Engine, is_transient};
 use crate::Error;
 use crate::records::{RunStatus, StepStatus};
 use crate::store::workflow::{Record, RunKey, Summary};
 
 /// The first look comes within this time. The interval doubles, up to the queue's `scan_interval`.
 const FIRST_LOOK: Duration = Duration::from_millis(16);
-
-#[derive(Debug)]
-pub(super) struct Waiters {
-    ends: DashMap<RunKey, watch::Sender<Option<Record>>>,
-    /// All waiters look at multiples of their interval from here, so that they share one statement.
-    epoch: Instant,
-}
-
-impl Default for Waiters {
-    fn default() -> Self {
-        Self { ends: DashMap::new(), epoch: Instant::now() }
-    }
-}
-
-impl Waiters {
-    pub(super) fn tell(&self, run: &RunKey, end: &Option<Record>) {
-        if let Some((_, waiters)) = self.ends.remove(run) {
-            waiters.send_replace(end.clone());
-        }
-    }
-}
 
 /// One caller that waits. It hears of an end in this instance from the moment that it is made.
 pub(super) struct Waiter<'a> {
@@ -89,7 +65,7 @@ async fn look(engine: &Engine, run: &Arc<RunKey>) -> Result<Vec<u8>, Error> {
         sleep(interval - Duration::from_nanos(past as u64)).await;
         interval *= 2;
         let found = match engine.lookups.ask(run).await {
-            Err(error) if is_passing(&error) => continue,
+            Err(error) if is_transient(&error) => continue,
             found => public(found)?,
         };
         let Some(Summary { info, result, .. }) = found else { continue };

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use sqlx::MySqlConnection;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::Step;
-use super::execution::Execution;
 use super::steps::finish;
 use crate::consume::guarded;
 use crate::records::StepKind;
 use crate::send::{HandlerTx, Target};
 use crate::store::workflow::Record;
+use crate::workflow::Step;
+use crate::workflow::execution::Execution;
 use crate::{Decode, Encode, Error, Failure, InTransaction, Tx};
 
-/// The transaction of a [`Run::transaction`](super::Run::transaction), which the step commits.
+/// The transaction of a [`Run::transaction`](crate::workflow::Run::transaction), which the step commits.
 ///
 /// Like a [`Tx`], pass `&mut *tx` to a query, and `&mut tx` to `send`, `start` or `signal`.
 #[derive(Debug)]
@@ -49,7 +49,7 @@ impl InTransaction for StepTx {
 }
 
 impl Execution {
-    pub(super) async fn transaction<T, F, Fut>(
+    pub(crate) async fn transaction<T, F, Fut>(
         &self,
         step: Step,
         kind: StepKind,

@@ -4,19 +4,17 @@ use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, join_all};
 
-use super::execution::{Execution, Phase, State};
-use super::names::check_name;
-use super::{Step, fan_out};
+use super::fan_out;
 use crate::Failure;
 use crate::records::{StepKind, StepStatus};
 use crate::store::workflow::Record;
-
-/// It returns once it has succeeded. One that cannot stops the run.
-pub(super) type Compensation = Box<dyn FnOnce(Arc<Execution>) -> BoxFuture<'static, ()> + Send>;
+use crate::workflow::Step;
+use crate::workflow::execution::{Execution, Phase, State};
+use crate::workflow::names::check_name;
 
 impl Execution {
     /// The registration is recorded too, so that a change of the code cannot lose it unnoticed.
-    pub(super) fn register(
+    pub(crate) fn register(
         &self,
         step: Step,
         undo: impl FnOnce(Arc<Execution>, Step) -> BoxFuture<'static, ()> + Send + 'static,
@@ -43,7 +41,7 @@ impl Execution {
 }
 
 /// The first program that takes the place of the function. It cancels all children and fan-outs at once.
-pub(super) async fn wind_down(execution: Arc<Execution>) -> Result<Vec<u8>, Failure> {
+pub(crate) async fn wind_down(execution: Arc<Execution>) -> Result<Vec<u8>, Failure> {
     let (outstanding, execution) = (execution.lock().history.outstanding(), &*execution);
     let cancel = |record: Record| async move {
         match record.kind {
@@ -56,7 +54,7 @@ pub(super) async fn wind_down(execution: Arc<Execution>) -> Result<Vec<u8>, Fail
 }
 
 /// The last one.
-pub(super) async fn all(execution: Arc<Execution>) -> Result<Vec<u8>, Failure> {
+pub(crate) async fn all(execution: Arc<Execution>) -> Result<Vec<u8>, Failure> {
     let compensations = std::mem::take(&mut execution.lock().compensations);
     for compensation in compensations.into_iter().rev() {
         compensation(execution.clone()).await;

@@ -11,10 +11,10 @@ use futures_util::future::BoxFuture;
 use futures_util::task::AtomicWaker;
 use tokio::time::{Instant, sleep_until};
 
-use super::execution::{Execution, Phase, State};
 use crate::Failure;
 use crate::store::workflow::{CANCEL, Then};
 use crate::time::Micros;
+use crate::workflow::execution::{Execution, Phase, State};
 
 /// A long replay lets other tasks run after this many polls.
 const POLLS_AT_ONCE: usize = 256;

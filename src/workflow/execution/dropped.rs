@@ -1,53 +1,15 @@
-//! Calls that are dropped before they return: by a `select!`, a `try_join!` or a cancel.
-//!
-//! Such a call may have had its effect, and the code behind it would have registered the undo. So before
-//! a run compensates, its function is replayed up to each drop, and the dropped calls return in place of
-//! the call that made it drop them. Nothing new starts in such a pass.
+//! Noting the calls that are dropped before they return: by a `select!`, a `try_join!` or a cancel.
 
 use std::collections::HashSet;
 
-use super::execution::{Execution, Phase, State};
-use super::history::History;
-use super::names::check_name;
-use super::turns::Want;
+use super::rejoin::{Dropped, HALFWAY, Rejoin, took_effect};
+use super::{Execution, Phase, State};
 use crate::records::{StepKind, StepStatus};
 use crate::store::workflow::Record;
-
-/// The error of a step that was dropped while its work ran.
-const HALFWAY: &str = "it was dropped halfway";
-
-#[derive(Debug)]
-pub(super) struct Dropped {
-    name: String,
-    /// The `seq` of the answer after which it was dropped.
-    after: u32,
-    /// How many compensations were registered by then.
-    place: usize,
-}
-
-/// One pass of the function, for calls that were dropped together.
-#[derive(Debug)]
-pub(super) struct Rejoin {
-    /// Those that have yet to return.
-    names: HashSet<String>,
-    /// How many there were.
-    count: usize,
-    /// Other calls return only if their `seq` is lower.
-    before: u32,
-    /// Where the next compensation belongs.
-    pub(super) place: usize,
-}
-
-/// Whether a dropped call has had its effect, or has to be finished to find that out.
-fn took_effect(history: &History, name: &str) -> bool {
-    history.get(name).is_some_and(|record| {
-        record.status == StepStatus::Done
-            || (record.is_dropped() && record.error.as_deref() == Some(HALFWAY))
-    })
-}
+use crate::workflow::names::check_name;
 
 /// A call of the function, from its first poll until it returns or is dropped.
-pub(super) struct Call<'a> {
+pub(crate) struct Call<'a> {
     execution: &'a Execution,
     name: String,
     kind: StepKind,
@@ -95,7 +57,7 @@ impl State {
 
     /// The pass that follows the present phase, if any is left. Later drops come first, so that the
     /// places of earlier ones stay as they are.
-    pub(super) fn next_rejoin(&mut self) -> Option<Rejoin> {
+    pub(crate) fn next_rejoin(&mut self) -> Option<Rejoin> {
         let history = &self.history;
         // One call's return may have made the function drop the others once more.
         if let Phase::Rejoin(Rejoin { names, count, before, place }) = &mut self.phase {
@@ -115,36 +77,18 @@ impl State {
 
 impl Execution {
     /// Comes to a step that the function has named.
-    pub(super) async fn enter(&self, name: &str, kind: StepKind) -> Call<'_> {
+    pub(crate) async fn enter(&self, name: &str, kind: StepKind) -> Call<'_> {
         match check_name("step name", name) {
             Ok(()) => self.reach(name, kind).await,
             Err(error) => self.stop(error.to_string()).await,
         }
     }
 
-    pub(super) async fn reach(&self, name: &str, kind: StepKind) -> Call<'_> {
+    pub(crate) async fn reach(&self, name: &str, kind: StepKind) -> Call<'_> {
         let reached = self.lock().history.reach(name, kind);
         match reached {
             Ok(()) => Call { execution: self, name: name.into(), kind },
             Err(reason) => self.stop(reason).await,
-        }
-    }
-
-    /// Never returns for a call that has no part in the present [`Rejoin`].
-    pub(super) async fn hold_back(&self, name: &str) {
-        let is_held = || {
-            let State { phase: Phase::Rejoin(rejoin), history, .. } = &*self.lock() else {
-                return false;
-            };
-            match rejoin.names.contains(name) {
-                true => !took_effect(history, name),
-                false => {
-                    !history.get(name).is_some_and(|it| it.is_answer() && it.seq < rejoin.before)
-                }
-            }
-        };
-        while is_held() {
-            self.turn(Want::Wake(None, None)).await;
         }
     }
 }

@@ -2,23 +2,21 @@
 
 use std::time::Duration;
 
-use super::execution::{Active, Execution, Next};
-use super::turns::Want;
-use super::{RESULT_BYTES, Step};
 use crate::consume::guarded;
 use crate::failure::Kind;
-use crate::limits::MILLISECOND;
-use crate::limits::{check_bytes, check_duration};
+use crate::limits::{MILLISECOND, check_bytes, check_duration};
 use crate::payload::unencodable;
 use crate::records::{StepKind, StepStatus};
 use crate::store::workflow::Record;
+use crate::workflow::execution::{Active, Execution, Next, Want};
+use crate::workflow::{RESULT_BYTES, Step};
 use crate::{Decode, Delivery, Encode, Failure};
 
 /// The wait after a failure that an outage explains.
 const AFTER_OUTAGE: Duration = Duration::from_secs(1);
 
 /// The bytes to record for a result.
-pub(super) fn encode(value: &impl Encode) -> Result<Vec<u8>, Failure> {
+pub(crate) fn encode(value: &impl Encode) -> Result<Vec<u8>, Failure> {
     let bytes = value.to_payload().map_err(unencodable).map_err(Failure::permanent)?;
     check_bytes("result", bytes.len(), 0..=RESULT_BYTES).map_err(Failure::permanent)?;
     Ok(bytes)
@@ -33,7 +31,7 @@ pub(super) fn finish<T: Encode + Decode>(record: Record, value: T) -> Result<(Re
 }
 
 impl Execution {
-    pub(super) async fn step<T, F, Fut>(
+    pub(crate) async fn step<T, F, Fut>(
         &self,
         step: Step,
         kind: StepKind,

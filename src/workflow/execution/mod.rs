@@ -1,53 +1,44 @@
 //! What a run's function and its driver share, and the few moves from which every call of a run is made.
 
+mod dropped;
+mod history;
+mod rejoin;
+mod turns;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use futures_util::task::AtomicWaker;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::time::Instant;
 
-use super::builder::Defaults;
-use super::compensate::Compensation;
-use super::dropped::{Dropped, Rejoin};
-use super::history::History;
-use super::turns::{Turns, Want};
-use super::{Engine, HISTORY_BYTES, MOST_STEPS};
-use crate::Failure;
+use super::engine::{Clock, Engine};
+use super::{HISTORY_BYTES, MOST_STEPS};
 use crate::records::{StepKind, StepStatus};
 use crate::store::TxClaim;
 use crate::store::workflow::{Delivery, Record, RunKey, Then, Write};
+use crate::throttle::Throttle;
 use crate::time::Micros;
+use crate::{Failure, Retry};
+use history::History;
+use rejoin::{Dropped, Rejoin};
+use turns::Turns;
+pub(super) use turns::Want;
 
 /// A step starts only this soon after the database has shown that the run is ours and not cancelled.
 const FRESH: Duration = Duration::from_millis(200);
 
-/// The database's clock, which read `read` at some moment between two of ours.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Clock {
-    read: Micros,
-    asked: Instant,
-    answered: Instant,
-}
-
-impl Clock {
-    pub(super) fn new(read: Micros, asked: Instant) -> Self {
-        Self { read, asked, answered: Instant::now() }
-    }
-
-    /// Never ahead, so that nothing is taken for due too early.
-    pub(super) fn now(&self) -> Micros {
-        self.read.plus(self.answered.elapsed())
-    }
-
-    /// Never too early, for the same reason.
-    pub(super) fn after(&self, delay: Duration) -> Micros {
-        match delay {
-            Duration::ZERO => self.now(),
-            _ => self.read.plus(self.asked.elapsed()).plus(delay.min(crate::limits::LONGEST)),
-        }
-    }
+/// What a step gets unless it has options of its own.
+#[derive(Debug)]
+pub(super) struct Defaults {
+    pub(super) retry: Retry,
+    pub(super) max_retries: u32,
+    pub(super) timeout: Duration,
+    /// The longest timeout that a step may have. A delivery starts no step after it has run this long,
+    /// so twice this bounds it.
+    pub(super) longest: Duration,
+    pub(super) failure_log: Throttle,
 }
 
 /// One run in this instance's memory. It may outlast a claim, and is then brought up to date.
@@ -62,6 +53,9 @@ pub(super) struct Execution {
     /// For a change that comes from outside a poll of the function.
     pub(super) driver: AtomicWaker,
 }
+
+/// A registered undo. It returns once it has succeeded, and stops the run if it cannot succeed.
+pub(super) type Compensation = Box<dyn FnOnce(Arc<Execution>) -> BoxFuture<'static, ()> + Send>;
 
 pub(super) struct State {
     pub(super) claim: TxClaim,
@@ -281,9 +275,20 @@ impl Execution {
         }
     }
 
+    /// Never returns for a call that has no part in the present [`Rejoin`].
+    async fn hold_back(&self, name: &str) {
+        let is_held = || match &*self.lock() {
+            State { phase: Phase::Rejoin(rejoin), history, .. } => rejoin.excludes(history, name),
+            _ => false,
+        };
+        while is_held() {
+            self.turn(Want::Wake(None, None)).await;
+        }
+    }
+
     fn changes_to_await(&self) -> u64 {
         let mut state = self.lock();
-        if state.changes == state.written && state.clock.asked.elapsed() > FRESH {
+        if state.changes == state.written && state.clock.age() > FRESH {
             state.change();
         }
         state.changes

@@ -6,16 +6,16 @@ use crate::records::{StepKind, StepStatus};
 use crate::store::workflow::{Mark, Record};
 
 #[derive(Debug, Default)]
-pub(super) struct History {
+pub(crate) struct History {
     steps: HashMap<String, Record>,
     /// The highest of any record. Every record up to it is known.
-    pub(super) seq: u32,
+    pub(crate) seq: u32,
     /// The highest that has been handed out, perhaps to a transaction that never committed.
     numbered: u32,
     /// Of all results.
-    pub(super) bytes: usize,
-    pub(super) undo: Option<Record>,
-    pub(super) end: Option<Record>,
+    pub(crate) bytes: usize,
+    pub(crate) undo: Option<Record>,
+    pub(crate) end: Option<Record>,
     /// The names that the function has used.
     reached: HashSet<String>,
     /// The compensations that it has registered, also in an earlier pass.
@@ -27,16 +27,16 @@ pub(super) struct History {
 }
 
 impl History {
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.steps.len()
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<&Record> {
+    pub(crate) fn get(&self, name: &str) -> Option<&Record> {
         self.steps.get(name)
     }
 
     /// The children and fan-outs that have begun and not ended.
-    pub(super) fn outstanding(&self) -> Vec<Record> {
+    pub(crate) fn outstanding(&self) -> Vec<Record> {
         let starts_work =
             |it: &&Record| matches!(it.kind, Some(StepKind::Child | StepKind::FanOut));
         self.steps.values().filter(starts_work).filter(|it| !it.is_finished()).cloned().collect()
@@ -44,7 +44,7 @@ impl History {
 
     /// Gives a finished step's result away, since it is asked for only once. A call that was dropped
     /// waits again, like one that has just been made.
-    pub(super) fn take(&mut self, name: &str) -> Option<Record> {
+    pub(crate) fn take(&mut self, name: &str) -> Option<Record> {
         let record = self.steps.get_mut(name)?;
         if record.is_dropped() {
             return Some(Record { status: StepStatus::Waiting, ..record.clone() });
@@ -57,7 +57,7 @@ impl History {
     }
 
     /// Adds records from the database.
-    pub(super) fn load(&mut self, records: Vec<Record>) {
+    pub(crate) fn load(&mut self, records: Vec<Record>) {
         for record in records {
             let is_known = |it: &String| self.reached.contains(it) || self.registered.contains(it);
             let unreached = Some(record.name.clone()).filter(|it| !is_known(it));
@@ -75,30 +75,30 @@ impl History {
     }
 
     /// Begins another pass of the function, over all the records.
-    pub(super) fn rewind(&mut self, records: Vec<Record>) {
+    pub(crate) fn rewind(&mut self, records: Vec<Record>) {
         *self = Self { registered: std::mem::take(&mut self.registered), ..Self::default() };
         self.load(records);
     }
 
     /// Returns false if an earlier pass has registered this compensation.
-    pub(super) fn register(&mut self, name: &str) -> bool {
+    pub(crate) fn register(&mut self, name: &str) -> bool {
         self.registered.insert(name.into())
     }
 
     /// A number that nothing else in the run has had.
-    pub(super) fn next_seq(&mut self) -> u32 {
+    pub(crate) fn next_seq(&mut self) -> u32 {
         self.numbered = self.numbered.max(self.seq) + 1;
         self.numbered
     }
 
     /// Gives a step's new record its place.
-    pub(super) fn number(&mut self, record: &mut Record) {
+    pub(crate) fn number(&mut self, record: &mut Record) {
         (record.seq, record.replaces) =
             (self.next_seq(), self.steps.get(&record.name).map(|it| it.seq));
     }
 
     /// Takes note of a record whose result has `size` bytes.
-    pub(super) fn add(&mut self, record: Record, size: usize) {
+    pub(crate) fn add(&mut self, record: Record, size: usize) {
         if record.is(Mark::Undo) {
             self.undo = Some(record);
         } else if record.is(Mark::End) {
@@ -113,7 +113,7 @@ impl History {
     }
 
     /// Notes that the function has come to a step, or says why its record would be the wrong one.
-    pub(super) fn reach(&mut self, name: &str, kind: StepKind) -> Result<(), String> {
+    pub(crate) fn reach(&mut self, name: &str, kind: StepKind) -> Result<(), String> {
         if !self.reached.insert(name.into()) {
             return Err(format!(
                 "the step name {name:?} is used twice: in a loop, put a number or an id into the name"
@@ -131,12 +131,12 @@ impl History {
     }
 
     /// Whether the function has yet to come as far as it had come before.
-    pub(super) fn is_replaying(&self) -> bool {
+    pub(crate) fn is_replaying(&self) -> bool {
         self.frontier.is_some()
     }
 
     /// A compensation that is owed, and that the function has not registered this time.
-    pub(super) fn missing_compensation(&self) -> Option<&str> {
+    pub(crate) fn missing_compensation(&self) -> Option<&str> {
         self.missing.iter().next().map(String::as_str)
     }
 }

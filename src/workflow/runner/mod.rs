@@ -1,6 +1,9 @@
 //! The handlers of a workflow's two topics. One delivery of a run's message executes the run until it
 //! ends or has to wait.
 
+mod drive;
+mod parked;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,12 +13,9 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::builder::Defaults;
-use super::child::tell_parent;
-use super::drive::{Program, Stopped};
-use super::execution::{Execution, Phase, State};
-use super::parked::{Cache, Parked, discard};
-use super::{Engine, RESULT_BYTES, Run, compensate};
+use super::calls::{compensate, tell_parent};
+use super::execution::{Defaults, Execution, Phase, State};
+use super::{Engine, RESULT_BYTES, Run};
 use crate::failure::Kind;
 use crate::records::StepStatus;
 use crate::send::HandlerTx;
@@ -23,6 +23,8 @@ use crate::store::workflow::{
     CANCEL, Delivery, Load, Mark, Record, RunKey, SIGNAL_HEADER, Then, Write,
 };
 use crate::{Decode, Error, Failure, Message, Raw, limits};
+use drive::{Program, Stopped};
+use parked::{Cache, Parked, discard};
 
 /// A run that waits only for a child or a fan-out is told when they end. It also looks for that news
 /// this often.

@@ -18,7 +18,7 @@ const NEVER: Micros = Micros(i64::MAX);
 
 /// What a call waits for.
 #[derive(Debug)]
-pub(super) enum Want {
+pub(crate) enum Want {
     /// To be answered from the record with this `seq`.
     Replay(u32),
     /// To return, which must wait for a commit beside it, because that has its `seq` already.
@@ -33,14 +33,14 @@ pub(super) enum Want {
 
 /// Not one of tokio's channels, whose budget could make a call that has its turn look blocked.
 #[derive(Debug, Default)]
-pub(super) struct Ticket {
+pub(crate) struct Ticket {
     granted: OnceLock<bool>,
     waker: AtomicWaker,
 }
 
 impl Ticket {
     /// False means that the run's history has changed meanwhile, so the call must look at it again.
-    pub(super) async fn granted(self: Arc<Self>) -> bool {
+    pub(crate) async fn granted(self: Arc<Self>) -> bool {
         poll_fn(|context| {
             self.waker.register(context.waker());
             self.granted.get().map_or(Poll::Pending, |granted| Poll::Ready(*granted))
@@ -64,7 +64,7 @@ struct Wait {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Turns {
+pub(crate) struct Turns {
     replays: BTreeMap<u32, Weak<Ticket>>,
     returns: VecDeque<Weak<Ticket>>,
     failures: VecDeque<Weak<Ticket>>,
@@ -73,14 +73,14 @@ pub(super) struct Turns {
     waits: BTreeMap<(Micros, u64), Wait>,
     waited: u64,
     /// How many calls are doing something.
-    pub(super) active: usize,
+    pub(crate) active: usize,
     /// How many calls have been woken to look for a signal, and have yet to do so.
-    pub(super) looking: usize,
-    pub(super) committing: bool,
+    pub(crate) looking: usize,
+    pub(crate) committing: bool,
 }
 
 impl Turns {
-    pub(super) fn ask(&mut self, want: Want) -> Arc<Ticket> {
+    pub(crate) fn ask(&mut self, want: Want) -> Arc<Ticket> {
         let asked = Arc::default();
         let ticket = Arc::downgrade(&asked);
         match want {
@@ -97,7 +97,7 @@ impl Turns {
     }
 
     /// Gives a turn to one call that has only to return, if there is one.
-    pub(super) fn let_return(&mut self) -> bool {
+    pub(crate) fn let_return(&mut self) -> bool {
         let replays = std::iter::from_fn(|| self.replays.pop_first().map(|(_, ticket)| ticket));
         let returns = std::iter::from_fn(|| self.returns.pop_front());
         let failures = std::iter::from_fn(|| self.failures.pop_front_if(|_| self.active == 0));
@@ -105,7 +105,7 @@ impl Turns {
     }
 
     /// Gives a turn to the calls that can start, or else to those whose wait is over.
-    pub(super) fn let_start(&mut self, written: u64, now: Micros, inbox: &HashSet<String>) -> bool {
+    pub(crate) fn let_start(&mut self, written: u64, now: Micros, inbox: &HashSet<String>) -> bool {
         if !self.failures.is_empty() {
             return false;
         }
@@ -127,24 +127,24 @@ impl Turns {
     }
 
     /// Has every call look at the history again.
-    pub(super) fn start_over(&mut self) {
+    pub(crate) fn start_over(&mut self) {
         let waits = std::mem::take(&mut self.waits).into_values().map(|wait| wait.ticket);
         let all = self.starts.drain(..).map(|(_, ticket)| ticket).chain(waits);
         all.for_each(|ticket| _ = answer(&ticket, false));
     }
 
     /// Whether any call wants to start, and whether any waits for a time or a signal.
-    pub(super) fn waiting(&mut self) -> (bool, bool) {
+    pub(crate) fn waiting(&mut self) -> (bool, bool) {
         self.starts.retain(|(_, ticket)| ticket.strong_count() > 0);
         self.waits.retain(|_, wait| wait.ticket.strong_count() > 0);
         (!self.starts.is_empty(), !self.waits.is_empty())
     }
 
-    pub(super) fn next_due(&self) -> Option<Micros> {
+    pub(crate) fn next_due(&self) -> Option<Micros> {
         self.waits.keys().next().map(|(due, _)| *due).filter(|due| *due != NEVER)
     }
 
-    pub(super) fn awaited(&self) -> HashSet<String> {
+    pub(crate) fn awaited(&self) -> HashSet<String> {
         self.waits.values().filter_map(|wait| wait.signal.clone()).collect()
     }
 }

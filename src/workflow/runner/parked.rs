@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::drive::Program;
-use super::execution::Execution;
+use crate::workflow::execution::Execution;
 
 /// A shorter run replays in less time than a resume takes anyway.
 const LEAST_STEPS: usize = 32;
@@ -22,7 +22,7 @@ pub(super) struct Parked {
 }
 
 #[derive(Default)]
-pub(super) struct Cache {
+pub(crate) struct Cache {
     /// Oldest first, with its weight.
     by_age: BTreeMap<u64, (Parked, usize)>,
     ages: HashMap<u64, u64>,

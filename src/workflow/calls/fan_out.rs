@@ -7,12 +7,12 @@ use std::borrow::Borrow;
 use std::iter::Peekable;
 use std::time::Duration;
 
-use super::execution::{Execution, Next};
 use super::steps::finish;
 use super::waits::Found;
 use crate::records::{FanOut, StepKind, StepStatus};
 use crate::store::Marks;
 use crate::store::workflow::{FAN_OUT_HEADER, Part, Record};
+use crate::workflow::execution::{Execution, Next};
 use crate::{Encode, Error, Failure, Outgoing, Raw, Topic};
 
 const MOST_MESSAGES: usize = 1_000_000;
@@ -27,7 +27,7 @@ fn set_of(record: &Record) -> Option<Part> {
 }
 
 impl Execution {
-    pub(super) async fn fan_out<T: Encode>(
+    pub(crate) async fn fan_out<T: Encode>(
         &self,
         name: String,
         topic: Topic<T>,

@@ -2,18 +2,17 @@
 //!
 //! The child writes that signal with its end. If its message is closed by hand, the router sends an empty one.
 
-use super::execution::{Execution, Next};
-use super::names::runs_topic;
-use super::turns::Want;
 use super::waits::Found;
 use crate::payload::unencodable;
 use crate::records::{StepKind, StepStatus};
 use crate::store::Marks;
 use crate::store::workflow::{Delivery, PARENT_HEADER, Record, RunKey};
+use crate::workflow::execution::{Execution, Next, Want};
+use crate::workflow::names::runs_topic;
 use crate::{CodecError, Decode, Error, Failure, Headers, Outgoing, Raw};
 
 /// The signal for the parent of a run that has ended: its status, and then its result or its error.
-pub(super) fn tell_parent(child: &RunKey, headers: &Headers, end: &Record) -> Option<Delivery> {
+pub(crate) fn tell_parent(child: &RunKey, headers: &Headers, end: &Record) -> Option<Delivery> {
     let (workflow, key): (String, String) =
         serde_json::from_str(headers.get(PARENT_HEADER)?).ok()?;
     let rest = end.error.as_ref().map_or(&end.result[..], String::as_bytes);
@@ -27,7 +26,7 @@ pub(super) fn tell_parent(child: &RunKey, headers: &Headers, end: &Record) -> Op
 }
 
 impl Execution {
-    pub(super) async fn child<O: Decode>(
+    pub(crate) async fn child<O: Decode>(
         &self,
         name: String,
         workflow: &'static str,

@@ -1,19 +1,24 @@
 //! What all workflows of one queue share: their way to the database, and those who wait for a result.
 
+mod clock;
+mod gather;
+mod waiters;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::execution::Clock;
-use super::gather::Gather;
-use super::results::Waiters;
 use crate::instance::Instance;
 use crate::send::HandlerTx;
 use crate::store::workflow::{Load, Loaded, RunKey, Summary, Write, Written};
 use crate::store::{self, TxClaim};
 use crate::time::Micros;
 use crate::{Error, Failure};
+pub(super) use clock::Clock;
+pub(super) use gather::Answer;
+use gather::Gather;
+use waiters::Waiters;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -28,7 +33,7 @@ pub(crate) struct Engine {
 }
 
 /// Whether the same call may work later.
-pub(super) fn is_passing(error: &store::Error) -> bool {
+pub(super) fn is_transient(error: &store::Error) -> bool {
     error.is_outage() || error.is_conflict() || matches!(error, store::Error::TimedOut(_))
 }
 
@@ -82,7 +87,7 @@ impl Engine {
                         "a run must keep its key: leave dedup_until out",
                     ));
                 }
-                Err(error) if !is_passing(&error) => return Err(error.into()),
+                Err(error) if !is_transient(&error) => return Err(error.into()),
                 Ok(Written::Busy) | Err(_) => sleep(pause).await,
             }
             pause = (pause * 2).min(LONGEST_PAUSE);

@@ -11,13 +11,13 @@ use crate::store::{self, Store};
 
 const MOST_AT_ONCE: usize = 500;
 
-pub(super) type Answer<A> = Result<A, Arc<store::Error>>;
+pub(crate) type Answer<A> = Result<A, Arc<store::Error>>;
 type Asked<Q, A> = (Arc<Q>, oneshot::Sender<Answer<A>>);
 /// Gives one answer for each request, in their order.
 type Serve<Q, A> = for<'a> fn(&'a Store, &'a [Arc<Q>]) -> BoxFuture<'a, store::Result<Vec<A>>>;
 
 /// A lone request is served at once. Those that come meanwhile go together in the next call.
-pub(super) struct Gather<Q, A> {
+pub(crate) struct Gather<Q, A> {
     store: Arc<Store>,
     serve: Serve<Q, A>,
     /// `None` while no task is serving.
@@ -25,11 +25,11 @@ pub(super) struct Gather<Q, A> {
 }
 
 impl<Q: Send + Sync + 'static, A: Send + 'static> Gather<Q, A> {
-    pub(super) fn new(store: &Arc<Store>, serve: Serve<Q, A>) -> Arc<Self> {
+    pub(crate) fn new(store: &Arc<Store>, serve: Serve<Q, A>) -> Arc<Self> {
         Arc::new(Self { store: store.clone(), serve, waiting: Mutex::new(None) })
     }
 
-    pub(super) async fn ask(self: &Arc<Self>, request: &Arc<Q>) -> Answer<A> {
+    pub(crate) async fn ask(self: &Arc<Self>, request: &Arc<Q>) -> Answer<A> {
         let (sender, answer) = oneshot::channel();
         let is_served = {
             let mut waiting = self.waiting.lock();

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::execution::{Execution, Next};
-use super::names::check_name;
 use crate::records::{StepKind, StepStatus};
 use crate::store::workflow::{Record, undecodable_signal};
 use crate::time::Micros;
+use crate::workflow::execution::{Execution, Next};
+use crate::workflow::names::check_name;
 use crate::{Decode, Failure};
 
 /// How long a timeout is put off while a signal is on its way. Its delivery wakes the run sooner.
@@ -22,7 +22,7 @@ pub(super) enum Found {
 }
 
 impl Execution {
-    pub(super) async fn sleep(&self, name: String, duration: Duration) -> Result<(), Failure> {
+    pub(crate) async fn sleep(&self, name: String, duration: Duration) -> Result<(), Failure> {
         let _call = self.enter(&name, StepKind::Sleep).await;
         loop {
             match self.next(&name, StepKind::Sleep, None).await {
@@ -43,7 +43,7 @@ impl Execution {
         state.record(Record { due, ..record });
     }
 
-    pub(super) async fn wait_for<T: Decode>(
+    pub(crate) async fn wait_for<T: Decode>(
         &self,
         signal: &'static str,
         number: u32,
