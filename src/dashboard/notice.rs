@@ -8,7 +8,6 @@ use super::action::Action;
 use super::headers::{cookies, see_other, set_cookie};
 use super::query::{pack, unpack};
 use super::show::*;
-use super::visit::Visit;
 use crate::admin::{Outcome, Skipped};
 
 /// It goes in a cookie, and holds no text that could be planted.
@@ -32,14 +31,10 @@ impl Notice {
         cookies(headers, Self::COOKIE).find_map(unpack)
     }
 
-    /// Sends the browser to a page that will show it.
-    pub(super) fn at(self, v: &Visit, address: &str) -> Response {
+    /// Sends the browser to a page that will show it. The cookie is for the pages under `base`.
+    pub(super) fn at(self, base: &str, address: &str) -> Response {
         let mut response = see_other(address);
-        set_cookie(
-            &mut response,
-            &v.base,
-            &format!("{}={}; Max-Age=60", Self::COOKIE, pack(&self)),
-        );
+        set_cookie(&mut response, base, &format!("{}={}; Max-Age=60", Self::COOKIE, pack(&self)));
         response
     }
 

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use super::connection::broker::Broker;
 use super::outbound::collect;
 use super::shared::Shared;
-use super::{BridgeHealth, FeedBuilder, ForwardBuilder, Topology};
+use super::{BridgeHealth, FeedBuilder, ForwardBuilder, Topology, problems};
 use crate::limits::{check_bytes, check_name};
 use crate::{Decode, Error, Queue, Topic};
 
@@ -58,7 +58,10 @@ impl IntoFuture for BridgeBuilder {
             check_bytes("bridge name", self.name.len(), 1..=NAME_BYTES)?;
             check_name("bridge name", &self.name)?;
             let broker = Broker::new(&self.url, self.topology)?;
-            Shared::start(self.queue, self.name, broker).await.map(Bridge)
+            let shared = Shared::start(self.queue, self.name, broker).await?;
+            shared.tasks.spawn(problems::record(shared.clone()));
+            shared.tasks.close();
+            Ok(Bridge(shared))
         })
     }
 }

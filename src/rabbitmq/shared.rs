@@ -12,9 +12,7 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::broker::Broker;
 use super::link::{BridgeHealth, Link};
-use super::outbound::batch::BatchPublisher;
 use super::outbound::publisher::{Connect, Publisher, Rebind};
-use super::problems;
 use super::receipts::deaths::DeathLog;
 use crate::health::Warns;
 use crate::runner::{Runner, Task};
@@ -31,7 +29,7 @@ pub(super) const HANDLER_TIMEOUT: Duration = Duration::from_secs(300);
 pub(crate) struct Shared {
     pub(super) queue: Queue,
     pub(super) store: Arc<Store>,
-    pub(super) broker: Broker,
+    pub(super) broker: Arc<Broker>,
     pub(super) name: String,
     /// Names its connections in the broker's tools. It is the database's origin at the start.
     pub(super) label: String,
@@ -61,7 +59,7 @@ impl Shared {
             stop: queue.stopping(),
             queue,
             store,
-            broker,
+            broker: Arc::new(broker),
             name,
             tasks: TaskTracker::new(),
             resending: OnceCell::new(),
@@ -74,9 +72,7 @@ impl Shared {
             subscriptions: Mutex::default(),
         });
         shared.tasks.spawn(shared.clone().wind_down());
-        shared.tasks.spawn(problems::record(shared.clone()));
         shared.queue.instance().monitor.include(shared.clone());
-        shared.tasks.close();
         Ok(shared)
     }
 
@@ -117,18 +113,21 @@ impl Shared {
     }
 
     /// Connects at the first call.
-    pub(super) fn publisher(self: &Arc<Self>) -> &Publisher {
+    pub(super) fn publisher(&self) -> &Publisher {
         self.publisher.get_or_init(|| {
             let publisher = Arc::new(Publisher::new(self.link("publisher".into())));
-            let (shared, runner) = (self.clone(), self.runner("bridge publisher"));
-            let task = Connect { shared, publisher: publisher.clone(), runner: runner.clone() };
+            let (broker, runner) = (self.broker.clone(), self.runner("bridge publisher"));
+            let name = format!("{} publisher", self.label);
+            let task =
+                Connect { broker, name, publisher: publisher.clone(), runner: runner.clone() };
             let (closing, hang_up) = (publisher.clone(), self.hang_up.clone());
             self.tasks.spawn(async move {
                 hang_up.run_until_cancelled(runner.run(task)).await;
                 closing.close().await;
             });
             if self.broker.topology.has_bindings() {
-                self.run("bridge topology", Rebind::new(self, &publisher));
+                let link = self.link("topology".into());
+                self.run("bridge topology", Rebind::new(&self.broker, &publisher, link));
             }
             publisher
         })
@@ -160,9 +159,9 @@ impl Shared {
     pub(super) async fn adopt(
         &self,
         topic_group: TopicGroup,
-        batches: &BatchPublisher,
+        link: &Arc<Link>,
     ) -> Result<(), Error> {
-        self.links.lock().push(batches.link.clone());
+        self.links.lock().push(link.clone());
         self.subscriptions.lock().push(topic_group);
         // Left running, it would go on claiming messages that it can never publish.
         if self.stop.is_cancelled() {

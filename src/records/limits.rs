@@ -7,7 +7,7 @@ use std::time::Duration;
 use humantime_serde::re::humantime::{format_duration, parse_duration};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::overview::seconds;
+use super::seconds;
 use crate::Error;
 
 /// So many messages in so long. It prints as `100 per 1s`, and parses from that or from `100/s`.
@@ -17,7 +17,7 @@ pub struct RateLimit {
     /// How many.
     pub messages: u32,
     /// In how long.
-    #[serde(rename = "period_seconds", serialize_with = "seconds", deserialize_with = "span")]
+    #[serde(rename = "period_seconds", with = "seconds")]
     pub period: Duration,
 }
 
@@ -26,10 +26,6 @@ impl RateLimit {
     pub fn new(messages: u32, period: Duration) -> Self {
         Self { messages, period }
     }
-}
-
-fn span<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    Duration::try_from_secs_f64(f64::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }
 
 impl Display for RateLimit {

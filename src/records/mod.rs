@@ -13,6 +13,7 @@ pub(crate) mod pattern;
 mod run;
 #[cfg(feature = "workflow")]
 mod run_words;
+mod seconds;
 mod tenant;
 
 pub use audit::{AuditEntry, By};

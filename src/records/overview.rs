@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
-use super::{LimitsInForce, RateLimit};
+use super::{LimitsInForce, RateLimit, seconds};
 
 /// A count that stops at a cap, so that it is quick on any table. It prints as `100000+` then.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
@@ -70,7 +70,7 @@ pub struct GroupStats {
     /// The age of the oldest pending or running message, from when it first fell due.
     ///
     /// Only the first 100 to 2,000 in each state are looked at, so it can be too low.
-    #[serde(rename = "oldest_seconds", serialize_with = "optional_seconds")]
+    #[serde(rename = "oldest_seconds", serialize_with = "seconds::serialize_optional")]
     pub oldest: Option<Duration>,
     /// Live instances that run the group.
     pub instances: u64,
@@ -168,22 +168,8 @@ pub struct Minute {
     /// Runs that failed.
     pub failed: u64,
     /// The longest time from a message's due time to its handler.
-    #[serde(rename = "lag_seconds", serialize_with = "seconds")]
+    #[serde(rename = "lag_seconds", serialize_with = "seconds::serialize")]
     pub lag: Duration,
-}
-
-pub(super) fn seconds<S: serde::Serializer>(
-    span: &Duration,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    span.as_secs_f64().serialize(serializer)
-}
-
-pub(super) fn optional_seconds<S: serde::Serializer>(
-    span: &Option<Duration>,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    span.map(|span| span.as_secs_f64()).serialize(serializer)
 }
 
 /// A process that consumes, or did within the last hour and has not shut down cleanly.

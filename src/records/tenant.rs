@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use humantime_serde::re::humantime::format_rfc3339_seconds;
 use serde::{Deserialize, Serialize};
 
-use super::overview::optional_seconds;
+use super::seconds;
 use super::{Count, LimitsInForce};
 
 /// Which tenants a report has, and in what order.
@@ -47,7 +47,7 @@ pub struct TenantStats {
     /// Claimed by an instance.
     pub running: Count,
     /// How long the first of its ready messages has waited, from when it first fell due.
-    #[serde(rename = "oldest_seconds", serialize_with = "optional_seconds")]
+    #[serde(rename = "oldest_seconds", serialize_with = "seconds::serialize_optional")]
     pub oldest: Option<Duration>,
     /// An operator has paused it.
     pub paused: bool,

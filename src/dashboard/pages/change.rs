@@ -132,7 +132,7 @@ pub(super) async fn submit(
         }
         outcome => outcome?,
     };
-    Ok(Notice::new(action, outcome).at(&v, &home(&v, &job.order)))
+    Ok(Notice::new(action, outcome).at(&v.base, &home(&v, &job.order)))
 }
 
 #[derive(Template)]

@@ -141,7 +141,7 @@ pub(super) async fn submit(
             let page = render(Limits { warning: Some(problem.text), reason, ..page })?;
             Ok((problem.status, page).into_response())
         }
-        outcome => outcome.map(|()| Notice::LimitsSet.at(&v, &v.home_of(&filter))),
+        outcome => outcome.map(|()| Notice::LimitsSet.at(&v.base, &v.home_of(&filter))),
     }
 }
 

@@ -149,7 +149,7 @@ impl<T: Decode> ForwardBuilder<T> {
             .group(&topic_group.group)
             .handle_batch_each(BATCH, Duration::ZERO, handler)
             .await?;
-        shared.adopt(topic_group.clone(), &forwarding.batches).await?;
+        shared.adopt(topic_group.clone(), &forwarding.batches.link).await?;
         shared.publisher();
         if let Some(receipts) = receipts {
             track::start(shared, topic_group, receipts).await?;

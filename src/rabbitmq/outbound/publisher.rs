@@ -14,7 +14,6 @@ use super::wire::Publication;
 use crate::rabbitmq::connection::broker::{self, Broker};
 use crate::rabbitmq::connection::returns::Returns;
 use crate::rabbitmq::link::Link;
-use crate::rabbitmq::shared::Shared;
 use crate::runner::{Runner, Task};
 
 /// How long a batch waits for the first attempt to connect.
@@ -109,7 +108,9 @@ impl Publisher {
 
 /// Keeps the connection open. A round lasts as long as one connection.
 pub(crate) struct Connect {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) broker: Arc<Broker>,
+    /// The connection's name in the broker's tools.
+    pub(crate) name: String,
     pub(crate) publisher: Arc<Publisher>,
     pub(crate) runner: Arc<Runner>,
 }
@@ -119,9 +120,8 @@ impl Task for Connect {
     type Error = Infallible;
 
     async fn run_once(&mut self) -> Result<(), Infallible> {
-        let (name, returns) =
-            (format!("{} publisher", self.shared.label), Arc::<Returns>::default());
-        let problem = match self.shared.broker.connect_with(&name, returns.clone()).await {
+        let returns = Arc::<Returns>::default();
+        let problem = match self.broker.connect_with(&self.name, returns.clone()).await {
             Ok(connection) => {
                 self.runner.succeeded();
                 self.publisher.watch(Arc::new(Session::new(connection, returns))).await
@@ -140,16 +140,15 @@ impl Task for Connect {
 /// Declares the topology at intervals. A deleted exchange takes its bindings along, and the broker
 /// tells neither the consumers of those queues, nor a publisher whose messages reach some other queue.
 pub(crate) struct Rebind {
-    shared: Arc<Shared>,
+    broker: Arc<Broker>,
     publisher: Arc<Publisher>,
     link: Arc<Link>,
 }
 
 impl Rebind {
-    pub(crate) fn new(shared: &Arc<Shared>, publisher: &Arc<Publisher>) -> Self {
-        let link = shared.link("topology".into());
+    pub(crate) fn new(broker: &Arc<Broker>, publisher: &Arc<Publisher>, link: Arc<Link>) -> Self {
         link.up();
-        Self { shared: shared.clone(), publisher: publisher.clone(), link }
+        Self { broker: broker.clone(), publisher: publisher.clone(), link }
     }
 }
 
@@ -159,7 +158,7 @@ impl Task for Rebind {
     async fn run_once(&mut self) -> Result<(), Infallible> {
         // A new connection declares it anyway.
         let declared = match self.publisher.working() {
-            Ok(session) => self.publisher.declare(&self.shared.broker, &session).await,
+            Ok(session) => self.publisher.declare(&self.broker, &session).await,
             Err(_) => Ok(()),
         };
         match declared {

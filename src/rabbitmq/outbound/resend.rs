@@ -26,7 +26,7 @@ pub(crate) async fn start(shared: &Arc<Shared>) -> Result<(), Error> {
             publisher.send(vec![publication]).await.into_iter().collect()
         };
         shared.subscribe(&topic_group)?.handle(handler).await?;
-        shared.adopt(topic_group, &batches).await
+        shared.adopt(topic_group, &batches.link).await
     };
     shared.resending.get_or_try_init(subscribe).await.copied()
 }

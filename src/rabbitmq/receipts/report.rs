@@ -36,7 +36,7 @@ pub(crate) async fn start_sending(shared: &Arc<Shared>) -> Result<(), Error> {
             publisher.send(messages.iter().map(prepare).collect()).await
         };
         shared.subscribe(&topic_group)?.handle_batch_each(BATCH, Duration::ZERO, handler).await?;
-        shared.adopt(topic_group, &batches).await
+        shared.adopt(topic_group, &batches.link).await
     };
     shared.sending_receipts.get_or_try_init(start).await.copied()
 }

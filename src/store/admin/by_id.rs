@@ -5,7 +5,7 @@
 //! it has passed over have cost as much as that sort, so it never does much worse than the better way.
 
 use super::columns::{IN_LISTED_LANE, lane_table};
-use super::walk::{Order, STEP_ROWS, Seen, Walk};
+use super::walk::{Costs, Order, STEP_ROWS, Seen, Walk};
 use crate::records::Cursor;
 use crate::store::rows::BY_ID;
 use crate::store::sql::get;
@@ -15,15 +15,6 @@ use crate::store::{Lane, Result, Store};
 const ENTRIES_PER_ROW: usize = 16;
 /// Lanes with no more entries than this are always sorted.
 const FEW_ENTRIES: usize = 8000;
-
-#[derive(Debug, Default)]
-pub(super) struct Costs {
-    /// Rows of the primary key that did not match, since the last sort.
-    passed_over: usize,
-    /// The entries of the lanes, or if it equals `counted_to` the least that there are.
-    entries: usize,
-    counted_to: usize,
-}
 
 impl Store {
     pub(super) async fn next_by_id(&self, walk: &mut Walk, wanted: usize) -> Result<Vec<Seen>> {

@@ -1,5 +1,6 @@
 //! The statements behind the admin API. They run on connections of their own.
 
+mod action;
 mod audit;
 mod backlog;
 mod by_ending;
@@ -15,15 +16,14 @@ mod read;
 pub(super) mod schedules;
 mod selection;
 mod stats;
+mod step;
 mod tenants;
 mod walk;
 
+pub(crate) use action::{Action, Obstacle};
 pub(crate) use audit::Audit;
 pub(crate) use backlog::MOST_TENANTS;
 pub(crate) use catalog::Catalog;
-#[cfg(feature = "rabbitmq")]
-pub(super) use change::again;
-pub(crate) use change::{Action, Obstacle};
 pub(crate) use counts::LaneStats;
 pub(crate) use limits::{StoredLimits, TenantChange};
 pub(crate) use walk::{Found, Order, Walk};

@@ -8,13 +8,12 @@ use std::time::SystemTime;
 use sqlx::mysql::MySqlRow;
 
 use super::Catalog;
-use super::by_id::Costs;
-use super::change::{Action, Obstacle};
+use super::action::{Action, Obstacle};
 use super::columns::{name, time};
 use super::selection::Selection;
 use crate::records::{Cursor, Filter, Status};
 use crate::store::sql::{MOST_ROWS, get, micros, text};
-use crate::store::{GroupId, Lane, Result, RowId, Store};
+use crate::store::{GroupId, Lane, Result, RowId};
 
 /// The most rows that one step reads, unless it is asked for more matches than that allows.
 pub(super) const STEP_ROWS: usize = MOST_ROWS;
@@ -52,6 +51,16 @@ pub(crate) struct Walk {
     /// How many rows a step reads. It grows while matches are rare.
     pub(super) stride: usize,
     pub(super) costs: Costs,
+}
+
+/// What a walk by id knows of the cost of its two ways to read.
+#[derive(Debug, Default)]
+pub(super) struct Costs {
+    /// Rows of the primary key that did not match, since the last sort.
+    pub(super) passed_over: usize,
+    /// The entries of the lanes, or if it equals `counted_to` the least that there are.
+    pub(super) entries: usize,
+    pub(super) counted_to: usize,
 }
 
 /// A row that matches.
@@ -149,29 +158,5 @@ impl Walk {
             seen.reverse();
         }
         seen.truncate(self.stride);
-    }
-}
-
-impl Store {
-    /// Returns up to `wanted` more matches, and perhaps none.
-    pub(crate) async fn step(&self, walk: &mut Walk, wanted: usize) -> Result<Vec<Found>> {
-        let seen = match walk.order {
-            Order::LatestEnding => self.next_by_ending(walk, wanted).await?,
-            Order::LowestId | Order::HighestId => self.next_by_id(walk, wanted).await?,
-        };
-        walk.finished = seen.len() < walk.stride;
-        let mut matches = Vec::new();
-        for (place, found) in seen {
-            if found.is_some() && matches.len() == wanted {
-                walk.finished = false;
-                break;
-            }
-            walk.cursor = Some(place);
-            matches.extend(found);
-        }
-        if matches.len() < wanted {
-            walk.stride *= 4;
-        }
-        Ok(matches)
     }
 }

@@ -12,8 +12,8 @@ mod status;
 
 pub(crate) use feed::{ActiveFeed, FeedRow, FeedWrites};
 pub(crate) use forwarded::{ForwardPlan, Forwarded, State};
+pub(crate) use outcomes::{IncomingReceipt, JourneyId};
 pub(crate) use owed::{OwedReceipt, ReceiptRequest};
-pub(crate) use receipts::{IncomingReceipt, JourneyId};
 pub(crate) use received::Received;
 
 use sqlx::MySqlConnection;

@@ -2,11 +2,29 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::IncomingReceipt;
 use crate::store::sql::join;
+use crate::time::Micros;
 
 /// Bounds a journey's row, whatever consumers send.
 const MOST_KEPT: usize = 32;
+
+/// What a receipt quotes. The token keeps it from fitting another group or database, or a reused id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct JourneyId {
+    pub(crate) id: u64,
+    pub(crate) token: u64,
+}
+
+/// A receipt that has come in.
+#[derive(Clone, Debug)]
+pub(crate) struct IncomingReceipt {
+    pub(crate) journey: JourneyId,
+    pub(crate) resend: u32,
+    pub(crate) consumer: Option<String>,
+    /// `None` if the message is done.
+    pub(crate) death: Option<String>,
+    pub(crate) at: Option<Micros>,
+}
 
 /// Every failure that is still open, and the consumers that are known to be done.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,7 +95,6 @@ impl Outcomes {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::bridge::JourneyId;
 
     fn receipt(consumer: Option<usize>, resend: u32, dead: bool) -> IncomingReceipt {
         let (journey, consumer) =

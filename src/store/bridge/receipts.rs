@@ -4,28 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use super::forwarded::{BY_MESSAGE, announcements, select};
 use super::status::{retry_at, sync};
-use super::{Forwarded, State};
+use super::{Forwarded, IncomingReceipt, JourneyId, State};
 use crate::store::sql::{EPOCH, NOW, NOW_MICROS, execute, fetch_and_last, list, string};
 use crate::store::{Result, Store};
 use crate::time::Micros;
-
-/// What a receipt quotes. The token keeps it from fitting another group or database, or a reused id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct JourneyId {
-    pub(crate) id: u64,
-    pub(crate) token: u64,
-}
-
-/// A receipt that has come in.
-#[derive(Clone, Debug)]
-pub(crate) struct IncomingReceipt {
-    pub(crate) journey: JourneyId,
-    pub(crate) resend: u32,
-    pub(crate) consumer: Option<String>,
-    /// `None` if the message is done.
-    pub(crate) death: Option<String>,
-    pub(crate) at: Option<Micros>,
-}
 
 #[derive(Debug, Default)]
 pub(crate) struct Applied {

@@ -6,7 +6,6 @@ use std::time::SystemTime;
 use sqlx::MySqlConnection;
 
 use crate::records::Status;
-use crate::store::admin::again;
 use crate::store::payloads::PAYLOAD;
 use crate::store::rows::{self, BY_ID};
 use crate::store::sql::{execute, fetch, get, list, literal, micros, text};
@@ -122,6 +121,6 @@ impl Store {
                 dead.push(RowId::read(row)?);
             }
         }
-        rows::update(conn, &again(), dead).await.map(|()| true)
+        rows::update(conn, &Transition::Resend.sql_due(NOW), dead).await.map(|()| true)
     }
 }

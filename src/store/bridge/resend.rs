@@ -11,7 +11,6 @@ use super::status::dead;
 use super::{Forwarded, State, TopicGroup};
 use crate::records::By;
 use crate::records::Status;
-use crate::store::admin::again;
 use crate::store::rows::{self, BY_ID};
 use crate::store::sql::{NOW, execute, fetch, string};
 use crate::store::state::has_status;
@@ -107,7 +106,7 @@ impl Store {
                 has_status(&[Status::Pending])
             ),
             journey: &Forwarded::resent,
-            message_becomes: again(),
+            message_becomes: Transition::Resend.sql_due(NOW),
         };
         self.edit(topic_group, id, by, &edit).await
     }
@@ -185,7 +184,7 @@ async fn chase(
         return set(conn, record, &format!("overdue_at = {NOW} + INTERVAL 2 SECOND")).await;
     }
     if record.republished < max_republishes {
-        rows::update(conn, &again(), message).await?;
+        rows::update(conn, &Transition::Resend.sql_due(NOW), message).await?;
         return set(conn, record, "state = 0, overdue_at = NULL, republished = republished + 1")
             .await;
     }

@@ -8,7 +8,7 @@ use axum::{Extension, Form, Json};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::run::RunQuery;
+use super::run_query::RunQuery;
 use crate::Raw;
 use crate::admin::{RunInfo, StepKind};
 use crate::dashboard::api::NoQuery;
@@ -107,7 +107,7 @@ pub(super) async fn submit(
     match apply(&app, &v, repair, (workflow, key), fields.clone()).await {
         Ok(()) => {
             let notice = [Notice::RunCancelled, Notice::RunRetried, Notice::RunSignalled];
-            Ok(notice[repair as usize].at(&v, &v.run("/run", &query.workflow, &query.key)))
+            Ok(notice[repair as usize].at(&v.base, &v.run("/run", &query.workflow, &query.key)))
         }
         Err(problem) if problem.status == StatusCode::BAD_REQUEST => {
             let (run, warning) = (query.find(&app).await?, Some(problem.text));

@@ -2,6 +2,7 @@
 
 mod change;
 mod run;
+mod run_query;
 
 use std::sync::Arc;
 

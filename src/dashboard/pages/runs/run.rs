@@ -5,16 +5,15 @@ use std::time::{Duration, SystemTime};
 use askama::Template;
 use axum::Extension;
 use axum::extract::Query;
-use serde::Deserialize;
 
 use super::change::Repair;
+use super::run_query::RunQuery;
 use super::{address, tone};
 use crate::admin::{RunInfo, RunStatus, StepInfo, StepStatus};
+use crate::dashboard::App;
 use crate::dashboard::pages::{Answer, Visitor, render};
-use crate::dashboard::problem::Problem;
 use crate::dashboard::show::*;
 use crate::dashboard::visit::Visit;
-use crate::dashboard::{App, Database};
 
 const STEPS: usize = 200;
 /// In hundredths of the timeline, so that a quick step can be seen.
@@ -79,21 +78,6 @@ impl RunPage {
         step.result
             .as_deref()
             .filter(|result| !matches!(*result, "" | "null") && step.fan_out.is_none())
-    }
-}
-
-#[derive(Deserialize)]
-pub(super) struct RunQuery {
-    pub(super) workflow: String,
-    pub(super) key: String,
-    after: Option<u32>,
-}
-
-impl RunQuery {
-    pub(super) async fn find(&self, app: &Database) -> Result<RunInfo, Problem> {
-        let missing =
-            || Problem::not_found("there is no such run: it was never started, or has been purged");
-        app.admin.run(&self.workflow, &self.key).await?.ok_or_else(missing)
     }
 }
 
