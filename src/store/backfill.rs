@@ -103,7 +103,9 @@ impl Store {
     pub(crate) async fn backfills(&self) -> Result<Vec<(Arc<str>, GroupId)>> {
         let sql = "SELECT topic, group_id FROM mq_backfill";
         let rows = self.query(sql.into()).await?;
-        rows.iter().map(|row| Ok((text(row, 0)?.into(), GroupId(get(row, 1)?)))).collect()
+        rows.iter()
+            .map(|row| Ok((text(row, "topic")?.into(), GroupId(get(row, "group_id")?))))
+            .collect()
     }
 
     /// Begins one for a group that exists, and returns its entry in the audit log. `None` if the

@@ -88,7 +88,7 @@ impl Store {
             "SELECT id AS group_id, topic, name, removed FROM mq_group WHERE id IN ({ids})"
         );
         let mut found = HashMap::new();
-        for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
+        for row in self.work.fetch(sql).await? {
             let removed = get::<u32>(&row, "removed")? > 0;
             let standing = if removed { Standing::Removed } else { Standing::Current };
             found.insert(GroupRef::read(&row)?, standing);
@@ -105,7 +105,7 @@ impl Store {
             "SELECT name FROM mq_group WHERE topic = {} GROUP BY name HAVING MIN(removed) > 0",
             literal(topic)
         );
-        let rows = self.work.run(|conn| Box::pin(fetch(conn, sql))).await?;
+        let rows = self.work.fetch(sql).await?;
         rows.iter().map(|row| text(row, "name")).collect()
     }
 
@@ -115,8 +115,7 @@ impl Store {
             "SELECT DISTINCT topic FROM mq_group WHERE removed = 0 AND by_pattern = 0 AND topic IN ({})",
             list(topics.iter().map(literal))
         );
-        Ok(topics.is_empty()
-            || self.work.run(|conn| Box::pin(fetch(conn, sql))).await?.len() == topics.len())
+        Ok(topics.is_empty() || self.work.fetch(sql).await?.len() == topics.len())
     }
 }
 

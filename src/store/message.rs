@@ -7,7 +7,7 @@ use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
 use super::payloads::{self, PAYLOAD};
-use super::sql::{EPOCH, get, micros, optional_text};
+use super::sql::{get, micros, optional_micros, optional_text};
 use super::{GroupId, Marks, Position, Result, RowId, rows};
 use crate::Priority;
 use crate::time::Micros;
@@ -95,12 +95,13 @@ impl Listed {
     pub(super) fn columns(inline_bytes: usize) -> String {
         format!(
             "group_id, sort_key, size, dedup_key, ordering_key, tenant, shard_key, marks, priority, apart, {counts},
-            {created} AS created, {due} AS due, TIMESTAMPDIFF(MICROSECOND, {EPOCH}, expires_at) AS expires,
+            {created} AS created, {due} AS due, {expires} AS expires,
             IF(size <= {inline_bytes} AND apart IS NULL, payload, NULL) AS small_payload,
             IF(size <= {inline_bytes}, headers, NULL) AS small_headers",
             counts = Counts::COLUMNS,
             created = micros("created_at"),
             due = micros("execute_at"),
+expires = optional_micros("expires_at"),
         )
     }
 

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use super::sql::{NOW, fetch, text};
+use super::sql::{NOW, text};
 use super::{Result, Store};
 
 const MOST_BRIDGES: usize = 1000;
@@ -18,7 +18,7 @@ impl Store {
         problems: &[String],
         lasts: std::time::Duration,
     ) -> Result<()> {
-        use super::sql::{execute, string};
+        use super::sql::string;
 
         let json = string(&serde_json::Value::from(problems).to_string());
         let expiry = format!("{NOW} + INTERVAL {} SECOND", lasts.as_secs());
@@ -31,7 +31,7 @@ impl Store {
         let sql = format!(
             "{write}; DELETE FROM mq_problem WHERE expires_at < {NOW} LIMIT {MOST_BRIDGES}"
         );
-        self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+        self.work.execute(sql).await.map(drop)
     }
 
     /// Each once, however many instances have it.
@@ -40,7 +40,7 @@ impl Store {
             "SELECT problems FROM mq_problem WHERE expires_at > {NOW} LIMIT {MOST_BRIDGES}"
         );
         let mut all = BTreeSet::new();
-        for row in self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await? {
+        for row in self.query(sql).await? {
             let json = text(&row, 0)?;
             all.extend(serde_json::from_str::<Vec<String>>(&json).unwrap_or_else(|_| vec![json]));
         }

@@ -10,8 +10,10 @@ use super::failures::{LAST_ERROR, closed_as};
 use super::groups::PAUSED;
 use super::payloads::PAYLOAD;
 use super::rows::BY_ID;
-use super::sql::CALLER_DEADLINE as DEADLINE;
-use super::sql::{EPOCH, NOW, execute, fetch, get, list, literal, micros, optional_text, text};
+use super::sql::{
+    CALLER_DEADLINE as DEADLINE, EPOCH, NOW, execute, fetch, get, list, literal, micros,
+    optional_text, text,
+};
 use super::state::has_status;
 use super::{GroupId, Result, SortedBy, State, Store, Transition};
 use crate::records::Status;
@@ -78,7 +80,8 @@ pub(crate) async fn drop_database(server: &MySqlConnectOptions, name: &str) -> R
 /// The topic's messages that `conn` sees, each once however many groups have a copy, and no duplicate.
 pub(crate) async fn stored(conn: &mut MySqlConnection, topic: &str) -> Result<Vec<StoredMessage>> {
     let sql = format!(
-        "SELECT id, {PAYLOAD}, CAST(headers AS BINARY), dedup_key, ordering_key, {}, {}, tenant, {} AS superseded
+        "SELECT id, {PAYLOAD} AS bytes, CAST(headers AS BINARY) AS header_bytes, dedup_key, ordering_key, tenant,
+            {} AS created_us, {} AS due_us, {} AS superseded
         FROM {BY_ID} WHERE topic = {} AND NOT {} ORDER BY id, group_id",
         micros("created_at"),
         micros("execute_at"),
@@ -88,15 +91,15 @@ pub(crate) async fn stored(conn: &mut MySqlConnection, topic: &str) -> Result<Ve
     );
     let read = |row: &MySqlRow| {
         Ok(StoredMessage {
-            id: get(row, 0)?,
-            payload: get(row, 1)?,
-            headers: optional_text(row, 2)?,
-            dedup_key: optional_text(row, 3)?,
-            ordering_key: optional_text(row, 4)?,
+            id: get(row, "id")?,
+            payload: get(row, "bytes")?,
+            headers: optional_text(row, "header_bytes")?,
+            dedup_key: optional_text(row, "dedup_key")?,
+            ordering_key: optional_text(row, "ordering_key")?,
             tenant: optional_text(row, "tenant")?,
             superseded: get(row, "superseded")?,
-            created_at: Micros(get(row, 5)?),
-            execute_at: Micros(get(row, 6)?),
+            created_at: Micros(get(row, "created_us")?),
+            execute_at: Micros(get(row, "due_us")?),
         })
     };
     let mut messages = fetch(conn, sql).await?.iter().map(read).collect::<Result<Vec<_>>>()?;
@@ -116,14 +119,14 @@ impl Store {
             list(groups.iter().filter(|(_, calls)| *calls).map(|(group, _)| group.0).chain([0]));
         // One statement, so that a message cannot slip from a place not yet read to one already read.
         let sql = format!(
-            "SELECT m.id, m.topic, g.name, status, IF({pending} OR {dead}, {LAST_ERROR}, NULL), CASE
+            "SELECT m.id, m.topic, g.name, status, IF({pending} OR {dead}, {LAST_ERROR}, NULL) AS error_text, CASE
                 WHEN state = {running} THEN 'is running'
                 WHEN state = {follow_up} THEN 'has yet to be followed up'
                 WHEN state IN ({new}) THEN 'has yet to be routed'
                 WHEN state = {calling_back} THEN 'is in its callback'
                 WHEN execute_at > {NOW} OR {PAUSED} THEN NULL
                 WHEN {pending} AND state <> {blocked} THEN 'is due'
-                WHEN state = {callback} AND g.id IN ({calling}) THEN 'is in its callback' END
+                WHEN state = {callback} AND g.id IN ({calling}) THEN 'is in its callback' END AS busy
             FROM mq_group g JOIN mq_message m ON m.topic = g.topic AND m.group_id IN (0, g.id)
             WHERE g.id IN ({all}) ORDER BY m.id, g.id",
             pending = has_status(&[Status::Pending]),
@@ -141,17 +144,18 @@ impl Store {
         {
             census.busy.push(format!("the history of {topic:?} is being copied"));
         }
-        for row in self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await? {
-            match Status::from_column(get(&row, 3)?) {
+        for row in self.query(sql).await? {
+            match Status::from_column(get(&row, "status")?) {
                 Status::Pending => census.pending += 1,
                 Status::Done => census.done += 1,
                 Status::Dead => census.dead += 1,
                 Status::Closed => census.closed += 1,
                 Status::Running => {}
             }
-            census.errors.extend(optional_text(&row, 4)?);
-            if let Some(state) = optional_text(&row, 5)? {
-                let (id, topic, group) = (get::<u64>(&row, 0)?, text(&row, 1)?, text(&row, 2)?);
+            census.errors.extend(optional_text(&row, "error_text")?);
+            if let Some(state) = optional_text(&row, "busy")? {
+                let (id, topic, group) =
+                    (get::<u64>(&row, "id")?, text(&row, "topic")?, text(&row, "name")?);
                 census.busy.push(format!("message {id} of {topic:?} {state} in group {group:?}"));
             }
         }
@@ -165,7 +169,7 @@ impl Store {
             ORDER BY topic",
             has_status(&[Status::Pending])
         );
-        let rows = self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
+        let rows = self.query(sql).await?;
         rows.iter().map(|row| text(row, 0)).collect()
     }
 

@@ -2,11 +2,9 @@
 
 use sqlx::{AssertSqlSafe, Executor, MySqlConnection};
 
-use super::columns::time;
 use crate::records::{AuditEntry, By};
-use crate::store::Result;
-use crate::store::Store;
-use crate::store::sql::{execute, get, micros, string, text};
+use crate::store::sql::{execute, get, micros, string, text, time};
+use crate::store::{Result, Store};
 
 /// One change, which may take many transactions.
 #[derive(Clone, Debug)]
@@ -60,19 +58,19 @@ impl Audit {
 impl Store {
     pub(crate) async fn audit_log(&self, before: u64, limit: usize) -> Result<Vec<AuditEntry>> {
         let sql = format!(
-            "SELECT id, {at}, who, why, action, target, messages FROM mq_audit
+            "SELECT id, {at} AS created_us, who, why, action, target, messages FROM mq_audit
             WHERE id < {before} ORDER BY id DESC LIMIT {limit}",
             at = micros("created_at"),
         );
         let read = |row| {
             Ok(AuditEntry {
-                id: get(row, 0)?,
-                at: time(row, 1)?,
-                who: text(row, 2)?,
-                why: text(row, 3)?,
-                action: text(row, 4)?,
-                target: text(row, 5)?,
-                messages: get(row, 6)?,
+                id: get(row, "id")?,
+                at: time(row, "created_us")?,
+                who: text(row, "who")?,
+                why: text(row, "why")?,
+                action: text(row, "action")?,
+                target: text(row, "target")?,
+                messages: get(row, "messages")?,
             })
         };
         self.query(sql).await?.iter().map(read).collect()

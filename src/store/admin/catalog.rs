@@ -76,18 +76,18 @@ impl Store {
     /// Every topic that has a message, a group or a pause.
     pub(crate) async fn catalog(&self) -> Result<Catalog> {
         let (mut catalog, mut known) = (Catalog::default(), BTreeSet::<Vec<u8>>::new());
-        let sql = "SELECT topic, id, name, paused, removed > 0 FROM mq_group
-            UNION ALL SELECT topic, 0, '', 1, 0 FROM mq_paused_topic ORDER BY 3";
+        let sql = "SELECT topic, id, name, paused, removed > 0 AS is_removed FROM mq_group
+            UNION ALL SELECT topic, 0, '', 1, 0 FROM mq_paused_topic ORDER BY name";
         for row in self.query(sql.into()).await? {
-            known.insert(get(&row, 0)?);
-            let entry = catalog.topics.entry(name(&row, 0)?.into()).or_default();
-            match GroupId(get(&row, 1)?) {
+            known.insert(get(&row, "topic")?);
+            let entry = catalog.topics.entry(name(&row, "topic")?.into()).or_default();
+            match GroupId(get(&row, "id")?) {
                 GroupId::NONE => entry.paused = true,
                 id => entry.groups.push(GroupEntry {
                     id,
-                    name: name(&row, 2)?,
-                    paused: get::<u8>(&row, 3)? == 1,
-                    removed: get::<u8>(&row, 4)? == 1,
+                    name: name(&row, "name")?,
+                    paused: get(&row, "paused")?,
+                    removed: get(&row, "is_removed")?,
                 }),
             }
         }
@@ -135,14 +135,14 @@ impl Store {
         for lanes in lanes.chunks(4000) {
             let sql = format!(
                 "SELECT j.n, (SELECT sort_key + {ONE_ROW} FROM mq_message m FORCE INDEX (by_lane)
-                    WHERE {IN_LISTED_LANE} {INDEX_ORDER} LIMIT 1)
+                    WHERE {IN_LISTED_LANE} {INDEX_ORDER} LIMIT 1) AS head
                 FROM {}",
                 lane_table(lanes)
             );
             let mut places = BTreeSet::new();
             for row in self.query(sql).await? {
-                if get::<Option<i64>>(&row, 1)?.is_some() {
-                    places.insert(get::<u32>(&row, 0)? as usize);
+                if get::<Option<i64>>(&row, "head")?.is_some() {
+                    places.insert(get::<u32>(&row, "n")? as usize);
                 }
             }
             occupied.extend(places.into_iter().filter_map(|place| lanes.get(place).cloned()));

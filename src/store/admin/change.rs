@@ -107,9 +107,9 @@ impl Store {
         let mut unassigned: BTreeMap<String, Vec<RowId>> = BTreeMap::new();
         let mut targets = Vec::new();
         for row in rows::read(conn, "group_id, topic", ids, "").await? {
-            match GroupId(get(&row, 2)?) {
+            match GroupId(get(&row, "group_id")?) {
                 GroupId::NONE => {
-                    unassigned.entry(text(&row, 3)?).or_default().push(RowId::read(&row)?)
+                    unassigned.entry(text(&row, "topic")?).or_default().push(RowId::read(&row)?)
                 }
                 _ => targets.push(RowId::read(&row)?),
             }

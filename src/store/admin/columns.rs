@@ -1,29 +1,26 @@
 //! Columns that several admin statements select, and reading them.
 
-use std::time::SystemTime;
-
 use sqlx::mysql::MySqlRow;
 
 use crate::limits::fitting;
 use crate::records::name as shown;
-use crate::store::sql::{EPOCH, Hex, get, list, literal};
+use crate::store::sql::{Hex, get, list, literal};
 use crate::store::{Lane, Result, RowId, rows};
-use crate::time::Micros;
 
 /// The payloads that one transaction rewrites.
 pub(super) const BATCH_BYTES: usize = 8 << 20;
 
 /// A topic's or group's name, as a filter takes it.
-pub(super) fn name(row: &MySqlRow, index: usize) -> Result<String> {
-    Ok(optional_name(row, index)?.unwrap_or_default())
+pub(super) fn name(row: &MySqlRow, column: &str) -> Result<String> {
+    Ok(optional_name(row, column)?.unwrap_or_default())
 }
 
-pub(super) fn optional_name(row: &MySqlRow, index: usize) -> Result<Option<String>> {
-    Ok(get::<Option<&[u8]>>(row, index)?.map(shown::name))
+pub(super) fn optional_name(row: &MySqlRow, column: &str) -> Result<Option<String>> {
+    Ok(get::<Option<&[u8]>>(row, column)?.map(shown::name))
 }
 
-pub(super) fn optional_key(row: &MySqlRow, index: usize) -> Result<Option<String>> {
-    Ok(get::<Option<&[u8]>>(row, index)?.map(shown::key))
+pub(super) fn optional_key(row: &MySqlRow, column: &str) -> Result<Option<String>> {
+    Ok(get::<Option<&[u8]>>(row, column)?.map(shown::key))
 }
 
 /// A condition that `column` has the name that is shown as `text`.
@@ -66,18 +63,6 @@ pub(super) fn lane_table(lanes: &[Lane]) -> String {
 /// Joins a row `m` to its lane in [`lane_table`].
 pub(super) const IN_LISTED_LANE: &str =
     "m.topic = UNHEX(j.topic) AND m.state = j.lane_state AND m.group_id = j.grp";
-
-pub(super) fn optional_micros(column: &str) -> String {
-    format!("TIMESTAMPDIFF(MICROSECOND, {EPOCH}, {column})")
-}
-
-pub(super) fn time(row: &MySqlRow, index: usize) -> Result<SystemTime> {
-    Ok(Micros(get(row, index)?).to_system())
-}
-
-pub(super) fn optional_time(row: &MySqlRow, index: usize) -> Result<Option<SystemTime>> {
-    Ok(get::<Option<i64>>(row, index)?.map(|at| Micros(at).to_system()))
-}
 
 /// From rows of `id, copy, size`, as many as fit in one transaction.
 pub(super) fn first_batch(found: &[MySqlRow]) -> Result<Vec<RowId>> {

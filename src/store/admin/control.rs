@@ -18,6 +18,7 @@ use crate::store::topic_lock::begin_with_lock;
 use crate::store::{GroupId, Lane, OrderingKey, Position, Result, State, Store, Transition, rows};
 
 const BATCH_ROWS: usize = 1000;
+
 impl Store {
     pub(crate) async fn set_paused(
         &self,
@@ -102,14 +103,14 @@ impl Store {
     /// least, because an instance that finds no trace of its group registers it again.
     pub(crate) async fn finish_removals(&self) -> Result<()> {
         let sql = format!(
-            "SELECT id, topic, changed_at < {NOW} - INTERVAL 7 DAY FROM mq_group WHERE removed > 0"
+            "SELECT id, topic, changed_at < {NOW} - INTERVAL 7 DAY AS is_old FROM mq_group WHERE removed > 0"
         );
-        for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
+        for row in self.work.fetch(sql).await? {
             let (group, topic): (GroupId, Arc<str>) =
-                (GroupId(get(&row, 0)?), text(&row, 1)?.into());
+                (GroupId(get(&row, "id")?), text(&row, "topic")?.into());
             self.close_group(&topic, group, None).await?;
             let ended = [State::Done, State::Closed].map(|state| Lane::new(&topic, group, state));
-            if get::<u8>(&row, 2)? == 1 && self.occupied(ended.into()).await?.is_empty() {
+            if get(&row, "is_old")? && self.occupied(ended.into()).await?.is_empty() {
                 let GroupId(id) = group;
                 let sql = format!(
                     "DELETE FROM mq_limit WHERE group_id = {id}; DELETE FROM mq_group WHERE id = {id}"

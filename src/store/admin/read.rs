@@ -4,25 +4,26 @@ use std::collections::HashMap;
 
 use sqlx::mysql::MySqlRow;
 
-use super::columns::{
-    is_name, name, optional_key, optional_micros, optional_name, optional_time, time,
-};
+use super::columns::{is_name, name, optional_key, optional_name};
 use crate::Priority;
 use crate::records::{Entry, GroupState, MessageInfo, Status};
 use crate::store::payloads::PAYLOAD;
 use crate::store::rows::{self, matching};
-use crate::store::sql::{get, list, literal, micros, optional_text, text};
+use crate::store::sql::{
+    get, list, literal, micros, optional_micros, optional_text, optional_time, text, time,
+};
 use crate::store::{Result, RowId, State, Store};
 
 fn entries_sql(condition: &str) -> String {
     format!(
-        "SELECT id, copy, topic, (SELECT NULLIF(name, '') FROM mq_group g WHERE g.id = group_id), status,
-            state = {blocked}, holds_key, retry_count, {due}, {updated},
-            (SELECT host FROM mq_instance i WHERE i.id = owner AND state = {running}), failures,
-            dedup_key, ordering_key, {created}, IF(LENGTH(payload) > 0, LENGTH(payload), COALESCE(apart, 0)),
-            LEFT({PAYLOAD}, {preview}), priority, {expires},
-            EXISTS (SELECT 1 FROM mq_group g WHERE g.id = group_id AND g.removed > 0),
-            callbacks_left > 0, state = {given_up}, tenant
+        "SELECT id, copy, topic, status, holds_key, retry_count, priority, failures, dedup_key, ordering_key, tenant,
+            {created} AS created_us, {due} AS due_us, {updated} AS updated_us, {expires} AS expires_us,
+            state = {blocked} AS is_blocked, callbacks_left > 0 AS callback_owed, state = {given_up} AS given_up,
+            (SELECT NULLIF(name, '') FROM mq_group g WHERE g.id = group_id) AS group_name,
+            EXISTS (SELECT 1 FROM mq_group g WHERE g.id = group_id AND g.removed > 0) AS group_removed,
+            (SELECT host FROM mq_instance i WHERE i.id = owner AND state = {running}) AS running_on,
+            IF(LENGTH(payload) > 0, LENGTH(payload), COALESCE(apart, 0)) AS payload_bytes,
+            LEFT({PAYLOAD}, {preview}) AS preview
         FROM mq_message FORCE INDEX (PRIMARY) WHERE {condition} ORDER BY id, group_id",
         blocked = State::Blocked,
         running = State::Running,
@@ -37,30 +38,30 @@ fn entries_sql(condition: &str) -> String {
 
 fn entry(row: &MySqlRow) -> Result<Entry> {
     Ok(Entry {
-        id: get(row, 0)?,
-        topic: name(row, 2)?,
+        id: get(row, "id")?,
+        topic: name(row, "topic")?,
         state: GroupState {
-            group: optional_name(row, 3)?,
-            group_removed: get::<u8>(row, 19)? == 1,
-            status: Status::from_column(get(row, 4)?),
-            blocked: get::<u8>(row, 5)? == 1,
-            holds_key: get::<u8>(row, 6)? == 1,
-            callback_owed: get::<u8>(row, 20)? == 1,
-            callback_given_up: get::<u8>(row, 21)? == 1,
-            retry_count: get(row, 7)?,
-            execute_at: time(row, 8)?,
-            updated_at: time(row, 9)?,
-            priority: Priority::from_column(get(row, 17)?),
-            expires_at: optional_time(row, 18)?,
-            host: optional_text(row, 10)?,
-            failures: serde_json::from_str(&text(row, 11)?).unwrap_or_default(),
+            group: optional_name(row, "group_name")?,
+            group_removed: get(row, "group_removed")?,
+            status: Status::from_column(get(row, "status")?),
+            blocked: get(row, "is_blocked")?,
+            holds_key: get(row, "holds_key")?,
+            callback_owed: get(row, "callback_owed")?,
+            callback_given_up: get(row, "given_up")?,
+            retry_count: get(row, "retry_count")?,
+            execute_at: time(row, "due_us")?,
+            updated_at: time(row, "updated_us")?,
+            priority: Priority::from_column(get(row, "priority")?),
+            expires_at: optional_time(row, "expires_us")?,
+            host: optional_text(row, "running_on")?,
+            failures: serde_json::from_str(&text(row, "failures")?).unwrap_or_default(),
         },
-        dedup_key: optional_key(row, 12)?,
-        ordering_key: optional_key(row, 13)?,
-        tenant: optional_key(row, 22)?,
-        created_at: time(row, 14)?,
-        payload_bytes: get(row, 15)?,
-        preview: Entry::preview(get::<Option<&[u8]>>(row, 16)?.unwrap_or_default()),
+        dedup_key: optional_key(row, "dedup_key")?,
+        ordering_key: optional_key(row, "ordering_key")?,
+        tenant: optional_key(row, "tenant")?,
+        created_at: time(row, "created_us")?,
+        payload_bytes: get(row, "payload_bytes")?,
+        preview: Entry::preview(get::<Option<&[u8]>>(row, "preview")?.unwrap_or_default()),
     })
 }
 
@@ -80,17 +81,17 @@ impl Store {
     pub(crate) async fn message(&self, id: u64) -> Result<Option<MessageInfo>> {
         let rows = self.query(entries_sql(&format!("id = {id}"))).await?;
         let entries = rows.iter().map(entry).collect::<Result<Vec<Entry>>>()?;
-        let body = self
-            .query(format!("SELECT {PAYLOAD}, headers FROM mq_message WHERE id = {id} LIMIT 1"))
-            .await?;
+        let sql =
+            format!("SELECT {PAYLOAD} AS bytes, headers FROM mq_message WHERE id = {id} LIMIT 1");
+        let body = self.query(sql).await?;
         let (Some(first), Some(body)) = (entries.first().cloned(), body.first()) else {
             return Ok(None);
         };
         Ok(Some(MessageInfo {
             id,
             topic: first.topic,
-            payload: get(body, 0)?,
-            headers: crate::headers::parse(Some(&text(body, 1)?)).unwrap_or_default(),
+            payload: get(body, "bytes")?,
+            headers: crate::headers::parse(Some(&text(body, "headers")?)).unwrap_or_default(),
             dedup_key: first.dedup_key,
             ordering_key: first.ordering_key,
             tenant: first.tenant,

@@ -5,9 +5,8 @@ use std::collections::HashMap;
 use serde::de::IgnoredAny;
 
 use super::Audit;
-use super::columns::{optional_micros, optional_time};
 use crate::records::ScheduleInfo;
-use crate::store::sql::{NOW, get, literal, text};
+use crate::store::sql::{NOW, get, literal, optional_micros, optional_time, text};
 use crate::store::{Result, Store};
 
 /// Deletes a schedule, and records that this was on purpose, or its instances would store it again.
@@ -26,7 +25,8 @@ pub(in crate::store) fn removal(name: &str) -> [String; 2] {
 impl Store {
     pub(crate) async fn schedules(&self) -> Result<Vec<ScheduleInfo>> {
         let sql = format!(
-            "SELECT name, topic, rule, zone, catch_up, {last}, {next}, next_at < {NOW} - INTERVAL 1 MINUTE, skipped
+            "SELECT name, topic, rule, zone, catch_up, skipped, {last} AS last_us, {next} AS next_us,
+                next_at < {NOW} - INTERVAL 1 MINUTE AS overdue
             FROM mq_schedule ORDER BY name",
             last = optional_micros("last_at"),
             next = optional_micros("next_at"),
@@ -34,17 +34,17 @@ impl Store {
         let rows = self.query(sql).await?;
         let holders = self.schedule_holders().await?;
         let read = |row| {
-            let name = text(row, 0)?;
+            let name = text(row, "name")?;
             Ok(ScheduleInfo {
                 instances: holders.get(&name).copied().unwrap_or(0),
                 name,
-                topic: text(row, 1)?,
-                rule: text(row, 2)?,
-                zone: text(row, 3)?,
-                catch_up: get(row, 4)?,
-                last_at: optional_time(row, 5)?,
-                next_at: optional_time(row, 6)?,
-                overdue: get::<Option<u8>>(row, 7)? == Some(1),
+                topic: text(row, "topic")?,
+                rule: text(row, "rule")?,
+                zone: text(row, "zone")?,
+                catch_up: get(row, "catch_up")?,
+                last_at: optional_time(row, "last_us")?,
+                next_at: optional_time(row, "next_us")?,
+                overdue: get::<Option<bool>>(row, "overdue")?.unwrap_or(false),
                 skipped: get(row, "skipped")?,
             })
         };

@@ -4,22 +4,25 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Catalog;
-use super::columns::time;
 use crate::records::{InstanceInfo, Minute};
-use crate::store::sql::{NOW, NOW_MICROS, get, list, micros, text};
+use crate::store::sql::{NOW, NOW_MICROS, get, list, micros, text, time};
 use crate::store::{GroupId, Result, Store, Tally};
 use crate::time::Micros;
 
 impl Store {
     pub(crate) async fn last_hour(&self) -> Result<HashMap<GroupId, Tally>> {
         let sql = format!(
-            "SELECT group_id, CAST(SUM(done) AS UNSIGNED), CAST(SUM(failed) AS UNSIGNED) FROM mq_minute
-            WHERE minute > {NOW} - INTERVAL 1 HOUR GROUP BY group_id"
+            "SELECT group_id, CAST(SUM(done) AS UNSIGNED) AS all_done, CAST(SUM(failed) AS UNSIGNED) AS all_failed
+            FROM mq_minute WHERE minute > {NOW} - INTERVAL 1 HOUR GROUP BY group_id"
         );
         let read = |row| {
             Ok((
-                GroupId(get(row, 0)?),
-                Tally { done: get(row, 1)?, failed: get(row, 2)?, lag: Duration::ZERO },
+                GroupId(get(row, "group_id")?),
+                Tally {
+                    done: get(row, "all_done")?,
+                    failed: get(row, "all_failed")?,
+                    lag: Duration::ZERO,
+                },
             ))
         };
         self.query(sql).await?.iter().map(read).collect()
@@ -29,7 +32,8 @@ impl Store {
     pub(crate) async fn minutes(&self, groups: &[GroupId], count: u32) -> Result<Vec<Minute>> {
         const MINUTE: i64 = 60_000_000;
         let sql = format!(
-            "SELECT {minute}, CAST(SUM(done) AS UNSIGNED), CAST(SUM(failed) AS UNSIGNED), MAX(lag_ms) FROM mq_minute
+            "SELECT {minute} AS minute_us, CAST(SUM(done) AS UNSIGNED) AS all_done, CAST(SUM(failed) AS UNSIGNED) AS all_failed,
+                MAX(lag_ms) AS longest_lag FROM mq_minute
             WHERE minute > {NOW} - INTERVAL {count} MINUTE AND group_id IN ({groups}) GROUP BY minute;
             SELECT {NOW_MICROS}",
             minute = micros("minute"),
@@ -39,7 +43,10 @@ impl Store {
         let now: i64 = get(&rows.pop().ok_or(sqlx::Error::RowNotFound)?, 0)?;
         let mut reported = HashMap::new();
         for row in rows {
-            reported.insert(get::<i64>(&row, 0)?, (get(&row, 1)?, get(&row, 2)?, get(&row, 3)?));
+            reported.insert(
+                get::<i64>(&row, "minute_us")?,
+                (get(&row, "all_done")?, get(&row, "all_failed")?, get(&row, "longest_lag")?),
+            );
         }
         let minute = |ago: i64| {
             let at = (now / MINUTE - ago) * MINUTE;
@@ -56,22 +63,24 @@ impl Store {
             names.extend(live.map(|group| (group.id.0, (topic.to_string(), group.name.clone()))));
         }
         let sql = format!(
-            "SELECT id, host, pid, {started}, {expires}, expires_at > {NOW}, group_ids FROM mq_instance ORDER BY host, started_at",
+            "SELECT id, host, pid, {started} AS started_us, {expires} AS expires_us, expires_at > {NOW} AS is_live,
+                group_ids FROM mq_instance ORDER BY host, started_at",
             started = micros("started_at"),
             expires = micros("expires_at"),
         );
         let read = |row| {
-            let groups: Vec<u32> = serde_json::from_str(&text(row, 6)?).unwrap_or_default();
+            let groups: Vec<u32> =
+                serde_json::from_str(&text(row, "group_ids")?).unwrap_or_default();
             let mut subscriptions: Vec<_> =
                 groups.iter().filter_map(|id| names.get(id).cloned()).collect();
             subscriptions.sort();
             Ok(InstanceInfo {
-                id: format!("{:016x}", get::<u64>(row, 0)?),
-                host: text(row, 1)?,
-                pid: get(row, 2)?,
-                started_at: time(row, 3)?,
-                expires_at: time(row, 4)?,
-                live: get::<u8>(row, 5)? == 1,
+                id: format!("{:016x}", get::<u64>(row, "id")?),
+                host: text(row, "host")?,
+                pid: get(row, "pid")?,
+                started_at: time(row, "started_us")?,
+                expires_at: time(row, "expires_us")?,
+                live: get(row, "is_live")?,
                 subscriptions,
             })
         };

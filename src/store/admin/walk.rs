@@ -9,10 +9,10 @@ use sqlx::mysql::MySqlRow;
 
 use super::Catalog;
 use super::action::{Action, Obstacle};
-use super::columns::{name, time};
+use super::columns::name;
 use super::selection::Selection;
 use crate::records::{Cursor, Filter, Status};
-use crate::store::sql::{MOST_ROWS, get, micros, text};
+use crate::store::sql::{MOST_ROWS, get, micros, text, time};
 use crate::store::{GroupId, Lane, Result, RowId};
 
 /// The most rows that one step reads, unless it is asked for more matches than that allows.
@@ -126,23 +126,26 @@ impl Walk {
         let at = if self.order == Order::LatestEnding { "sort_key" } else { "0" };
         let obstacle = self.action.map_or("0".into(), |action| action.obstacle(selection));
         let (condition, error) = (&selection.condition, selection.error_column(*with_errors));
-        let columns = format!("id, copy, {at}, IF({condition}, {obstacle}, NULL), {error}");
+        let columns = format!(
+            "id, copy, {at} AS ended, IF({condition}, {obstacle}, NULL) AS obstacle, {error} AS error_text"
+        );
         match with_errors {
-            true => format!("{columns}, topic, group_id, {}", micros("updated_at")),
+            true => format!("{columns}, topic, group_id, {} AS updated_us", micros("updated_at")),
             false => columns,
         }
     }
 
     pub(super) fn read(&self, found: &MySqlRow) -> Result<Seen> {
-        let (row, error) = (RowId::read(found)?, text(found, 4)?);
-        let place = Cursor { at: get(found, 2)?, id: row.id, copy: row.copy };
-        let obstacle = get::<Option<u8>>(found, 3)?.filter(|_| self.selection.accepts(&error));
+        let (row, error) = (RowId::read(found)?, text(found, "error_text")?);
+        let place = Cursor { at: get(found, "ended")?, id: row.id, copy: row.copy };
+        let obstacle =
+            get::<Option<u8>>(found, "obstacle")?.filter(|_| self.selection.accepts(&error));
         let Some(obstacle) = obstacle else { return Ok((place, None)) };
         let failure = match self.with_errors {
             true => Some(LastFailure {
-                topic: name(found, 5)?,
-                group: GroupId(get(found, 6)?),
-                at: time(found, 7)?,
+                topic: name(found, "topic")?,
+                group: GroupId(get(found, "group_id")?),
+                at: time(found, "updated_us")?,
                 error,
             }),
             false => None,

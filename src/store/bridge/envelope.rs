@@ -5,7 +5,7 @@ use sqlx::MySqlConnection;
 use super::TopicGroup;
 use crate::records::Status;
 use crate::store::rows::BY_ID;
-use crate::store::sql::{execute, fetch, get};
+use crate::store::sql::{execute, get};
 use crate::store::{OrderingKey, Result, Store, Transition, failures};
 
 /// Within the smallest packet limit that start-up accepts.
@@ -43,7 +43,7 @@ impl Store {
     /// The properties and the overflow that [`keep_dead_letter`](Self::keep_dead_letter) stored.
     pub(crate) async fn envelope(&self, id: u64) -> Result<Option<(Vec<u8>, Vec<u8>)>> {
         let sql = format!("SELECT bytes FROM mq_parcel WHERE message_id = {id} ORDER BY part");
-        let rows = self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await?;
+        let rows = self.query(sql).await?;
         let parts = rows.iter().map(|row| get(row, 0)).collect::<Result<Vec<&[u8]>>>()?;
         Ok(parts.split_first().map(|(properties, body)| (properties.to_vec(), body.concat())))
     }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use sqlx::{Connection, MySqlConnection};
 
 use crate::store::connections::Connections;
-use crate::store::sql::{execute, fetch, get, literal};
+use crate::store::sql::{execute, get, literal};
 use crate::store::{Error, Result, Store};
 
 const BATCH_DEADLINE: Duration = Duration::from_secs(60);
@@ -61,12 +61,12 @@ impl FeedRow {
     pub(crate) async fn read(&self, store: &Store) -> Result<ActiveFeed> {
         let row = self.condition();
         let sql = format!("SELECT token, renewals, heartbeat_s FROM mq_feed WHERE {row}");
-        let rows = store.work.run(|conn| Box::pin(fetch(conn, sql))).await?;
+        let rows = store.work.fetch(sql).await?;
         let Some(row) = rows.first() else { return Ok(ActiveFeed::default()) };
         Ok(ActiveFeed {
-            token: get(row, 0)?,
-            renewals: get(row, 1)?,
-            heartbeat_seconds: get(row, 2)?,
+            token: get(row, "token")?,
+            renewals: get(row, "renewals")?,
+            heartbeat_seconds: get(row, "heartbeat_s")?,
         })
     }
 
@@ -93,19 +93,19 @@ impl FeedRow {
                 seen.renewals,
             )
         };
-        Ok(store.work.run(|conn| Box::pin(execute(conn, sql))).await? == 1)
+        Ok(store.work.execute(sql).await? == 1)
     }
 
     /// Returns whether `token` is still the active feed.
     pub(crate) async fn renew(&self, store: &Store, token: u64) -> Result<bool> {
-        Ok(store.work.run(|conn| Box::pin(execute(conn, self.renewal(token)))).await? == 1)
+        Ok(store.work.execute(self.renewal(token)).await? == 1)
     }
 
     pub(crate) async fn release(&self, store: &Store, token: u64) -> Result<()> {
         let sql =
             format!("UPDATE mq_feed SET token = 0 WHERE {} AND token = {token}", self.condition());
         self.batches.close_idle().await;
-        store.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+        store.work.execute(sql).await.map(drop)
     }
 
     /// Commits the writes only if `token` is still the active feed.

@@ -7,7 +7,9 @@ use sqlx::mysql::MySqlRow;
 
 use super::TopicGroup;
 use super::outcomes::Outcomes;
-use crate::store::sql::{NOW, execute, fetch, get, list, literal, micros, optional_text, text};
+use crate::store::sql::{
+    NOW, execute, fetch, get, list, literal, optional_micros, optional_text, optional_time, text,
+};
 use crate::store::{GroupId, Result, Store};
 use crate::time::Micros;
 
@@ -54,22 +56,22 @@ pub(crate) struct ForwardPlan {
 impl Forwarded {
     pub(super) fn read(row: &MySqlRow) -> Result<Self> {
         use State::{Closed, Consumed, Dead, Sent, Waiting};
-        let state = [Waiting, Sent, Consumed, Dead].get(usize::from(get::<u8>(row, 2)?)).copied();
-        let time = |index| get(row, index).map(|at| (at != 0).then(|| Micros(at).to_system()));
+        let state =
+            [Waiting, Sent, Consumed, Dead].get(usize::from(get::<u8>(row, "state")?)).copied();
         Ok(Self {
-            id: get(row, 0)?,
-            group: GroupId(get(row, 1)?),
+            id: get(row, "message_id")?,
+            group: GroupId(get(row, "group_id")?),
             state: state.unwrap_or(Closed),
-            token: get(row, 3)?,
-            resend: get(row, 4)?,
-            republished: get(row, 5)?,
-            confirmed_at: time(6)?,
-            consumed_at: time(7)?,
-            reason: optional_text(row, 8)?,
-            announce_on: optional_text(row, 9)?,
-            outcomes: serde_json::from_str(&text(row, 10)?).unwrap_or_default(),
-            callbacks: get(row, 11)?,
-            unsynced: get::<u8>(row, 12)? == 1,
+            token: get(row, "token")?,
+            resend: get(row, "resend")?,
+            republished: get(row, "republished")?,
+            confirmed_at: optional_time(row, "confirmed_us")?,
+            consumed_at: optional_time(row, "consumed_us")?,
+            reason: optional_text(row, "reason")?,
+            announce_on: optional_text(row, "announce_on")?,
+            outcomes: serde_json::from_str(&text(row, "outcomes")?).unwrap_or_default(),
+            callbacks: get(row, "callbacks")?,
+            unsynced: get(row, "unsynced")?,
         })
     }
 
@@ -97,11 +99,11 @@ impl Forwarded {
 
 pub(super) fn select(from: &str) -> String {
     format!(
-        "SELECT message_id, group_id, state, token, resend, republished, {}, {}, reason, announce_on,
-            outcomes, callbacks, state IN (2, 3) AND overdue_at IS NOT NULL
+        "SELECT message_id, group_id, state, token, resend, republished, reason, announce_on, outcomes, callbacks,
+            {} AS confirmed_us, {} AS consumed_us, state IN (2, 3) AND overdue_at IS NOT NULL AS unsynced
         FROM {from}",
-        micros("confirmed_at"),
-        micros("consumed_at"),
+        optional_micros("confirmed_at"),
+        optional_micros("consumed_at"),
     )
 }
 

@@ -12,9 +12,8 @@ use sqlx::mysql::MySqlRow;
 use super::TopicGroup;
 use crate::records::Status;
 use crate::store::failures::LAST_ERROR;
-use crate::store::sql::{Hex, execute, fetch, get, list, literal, micros, text};
+use crate::store::sql::{Hex, execute, fetch, get, list, literal, micros, text, time};
 use crate::store::{Error, GroupId, Result, Store};
-use crate::time::Micros;
 
 const PAGE: usize = 500;
 
@@ -50,21 +49,21 @@ pub(crate) struct OwedReceipt {
 
 impl OwedReceipt {
     fn read(row: &MySqlRow) -> Result<Self> {
-        let status = get::<Option<u8>>(row, 9)?;
+        let status = get::<Option<u8>>(row, "status")?;
         Ok(Self {
-            id: get(row, 0)?,
+            id: get(row, "message_id")?,
             key: key(row)?,
-            receipt_id: text(row, 2)?,
-            reply_to: text(row, 3)?,
-            topic: text(row, 4)?,
-            resend: get(row, 5)?,
-            resent: get::<u8>(row, 6)? == 1,
-            told_dead: get::<u8>(row, 7)? == 1,
-            group: text(row, 8)?,
+            receipt_id: text(row, "receipt_id")?,
+            reply_to: text(row, "reply_to")?,
+            topic: text(row, "topic")?,
+            resend: get(row, "resend")?,
+            resent: get(row, "resent")?,
+            told_dead: get(row, "told_dead")?,
+            group: text(row, "group_name")?,
             status: status.and_then(|status| Status::ALL.get(usize::from(status)).copied()),
-            at: Micros(get(row, 10)?).to_system(),
-            reason: text(row, 11)?,
-            message_topic: text(row, 12)?,
+            at: time(row, "updated_us")?,
+            reason: text(row, "reason")?,
+            message_topic: text(row, "message_topic")?,
         })
     }
 
@@ -81,10 +80,11 @@ impl OwedReceipt {
 /// `rest` follows `FROM mq_receipt`.
 async fn read(conn: &mut MySqlConnection, rest: &str) -> Result<Vec<OwedReceipt>> {
     let sql = format!(
-        "SELECT r.message_id, r.group_id, r.receipt_id, r.reply_to, r.topic, r.resend,
-            r.resend > r.revived, r.told_dead, (SELECT name FROM mq_group g WHERE g.id = r.group_id),
-            m.status, {at}, IF(m.status > 2 AND r.told_dead = 0, LEFT({LAST_ERROR}, 2000), NULL),
-            (SELECT topic FROM mq_group g WHERE g.id = r.group_id)
+        "SELECT r.message_id, r.group_id, r.receipt_id, r.reply_to, r.topic, r.resend, r.told_dead,
+            r.resend > r.revived AS resent, m.status, {at} AS updated_us,
+            IF(m.status > 2 AND r.told_dead = 0, LEFT({LAST_ERROR}, 2000), NULL) AS reason,
+            (SELECT name FROM mq_group g WHERE g.id = r.group_id) AS group_name,
+            (SELECT topic FROM mq_group g WHERE g.id = r.group_id) AS message_topic
         FROM (SELECT * FROM mq_receipt {rest}) r LEFT JOIN mq_message m FORCE INDEX (PRIMARY)
             ON m.id = r.message_id AND m.group_id IN (r.group_id, 0)
         ORDER BY r.message_id",
@@ -93,9 +93,10 @@ async fn read(conn: &mut MySqlConnection, rest: &str) -> Result<Vec<OwedReceipt>
     fetch(conn, sql).await?.iter().map(OwedReceipt::read).collect()
 }
 
-/// The primary key in the first three columns, as a JSON array.
+/// The primary key of a row of `mq_receipt`, as a JSON array.
 fn key(row: &MySqlRow) -> Result<String> {
-    let (id, group, receipt_id): (u64, u32, &[u8]) = (get(row, 0)?, get(row, 1)?, get(row, 2)?);
+    let (id, group, receipt_id): (u64, u32, &[u8]) =
+        (get(row, "message_id")?, get(row, "group_id")?, get(row, "receipt_id")?);
     Ok(format!("[{id},{group},\"{}\"]", Hex(receipt_id)))
 }
 
@@ -120,14 +121,14 @@ impl Store {
         TopicGroup { topic, group }: &TopicGroup,
     ) -> Result<Option<GroupId>> {
         let sql = format!(
-            "SELECT id, removed = 0 FROM mq_group WHERE topic = {} AND name = {} ORDER BY removed LIMIT 1",
+            "SELECT id, removed = 0 AS is_live FROM mq_group WHERE topic = {} AND name = {} ORDER BY removed LIMIT 1",
             literal(topic),
             literal(group),
         );
         let row = fetch(conn, sql).await?.pop().ok_or_else(|| {
             Error::unexpected(format!("group {group:?} is not registered: subscribe or declare it"))
         })?;
-        Ok((get::<u8>(&row, 1)? == 1).then_some(GroupId(get(&row, 0)?)))
+        Ok(get::<bool>(&row, "is_live")?.then_some(GroupId(get(&row, "id")?)))
     }
 
     /// Records the requests in the transaction that stores their messages. `topic` carries the receipts.
@@ -183,7 +184,7 @@ impl Store {
             listed([owed]),
             owed.resend
         );
-        self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+        self.work.execute(sql).await.map(drop)
     }
 
     /// Turns those of the rows that are still ripe into messages, each once. Returns how many were.

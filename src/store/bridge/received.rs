@@ -8,10 +8,9 @@ use sqlx::MySqlConnection;
 use crate::records::Status;
 use crate::store::payloads::PAYLOAD;
 use crate::store::rows::{self, BY_ID};
-use crate::store::sql::{execute, fetch, get, list, literal, micros, text};
+use crate::store::sql::{NOW, execute, fetch, get, list, literal, micros, text, time};
 use crate::store::state::has_status;
-use crate::store::{Result, RowId, Store};
-use crate::time::Micros;
+use crate::store::{Result, RowId, Store, Transition};
 
 /// Keeps a statement of the longest keys within the smallest packet.
 const KEYS_PER_STATEMENT: usize = 1500;
@@ -33,7 +32,7 @@ impl Store {
             "BEGIN; INSERT INTO mq_message (topic, payload) VALUES ({topic}, '');
             INSERT INTO mq_dedup (topic, dedup_key, message_id) VALUES ({topic}, {key}, 0); ROLLBACK"
         );
-        self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+        self.work.execute(sql).await.map(drop)
     }
 
     /// The messages that have these keys. The purge leaves them until the transaction ends.
@@ -53,7 +52,7 @@ impl Store {
             );
             let mut key_of = HashMap::new();
             for row in fetch(conn, sql).await? {
-                let (id, key): (u64, _) = (get(&row, 0)?, text(&row, 1)?);
+                let (id, key): (u64, _) = (get(&row, "message_id")?, text(&row, "dedup_key")?);
                 let gone = Received { id, payload_sha256: String::new(), headers: None, at: None };
                 found.insert(key.clone(), gone);
                 key_of.insert(id, key);
@@ -63,18 +62,18 @@ impl Store {
             }
             // Every group's copy has the same content, so one is read.
             let sql = format!(
-                "SELECT id, SHA2({PAYLOAD}, 256), headers, {at} FROM {BY_ID} WHERE id IN ({ids})
+                "SELECT id, SHA2({PAYLOAD}, 256) AS sha256, headers, {at} AS created_us FROM {BY_ID} WHERE id IN ({ids})
                 AND copy = (SELECT MIN(c.copy) FROM mq_message c WHERE c.id = mq_message.id)",
                 at = micros("created_at"),
                 ids = list(key_of.keys()),
             );
             for row in fetch(conn, sql).await? {
-                let id = get(&row, 0)?;
-                let at = Some(Micros(get(&row, 3)?).to_system());
+                let id = get(&row, "id")?;
+                let at = Some(time(&row, "created_us")?);
                 let received = Received {
                     id,
-                    payload_sha256: text(&row, 1)?,
-                    headers: Some(text(&row, 2)?),
+                    payload_sha256: text(&row, "sha256")?,
+                    headers: Some(text(&row, "headers")?),
                     at,
                 };
                 found.extend(key_of.remove(&id).map(|key| (key, received)));
@@ -93,7 +92,7 @@ impl Store {
         (new, new_key): (u64, &str),
     ) -> Result<bool> {
         let sql = format!(
-            "SELECT id, copy, {dead} FROM {BY_ID}
+            "SELECT id, copy, {dead} AS is_dead FROM {BY_ID}
             WHERE id = {stand_in} AND {unfinished} FOR UPDATE",
             dead = has_status(&[Status::Dead]),
             unfinished = has_status(&[Status::Pending, Status::Running, Status::Dead]),
@@ -117,7 +116,7 @@ impl Store {
         execute(conn, sql).await?;
         let mut dead = Vec::new();
         for row in &unfinished {
-            if get::<u8>(row, 2)? == 1 {
+            if get(row, "is_dead")? {
                 dead.push(RowId::read(row)?);
             }
         }

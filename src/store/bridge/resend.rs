@@ -9,12 +9,11 @@ use sqlx::MySqlConnection;
 use super::forwarded::{BY_MESSAGE, announcements, read_forwarded};
 use super::status::dead;
 use super::{Forwarded, State, TopicGroup};
-use crate::records::By;
-use crate::records::Status;
+use crate::records::{By, Status};
 use crate::store::rows::{self, BY_ID};
 use crate::store::sql::{NOW, execute, fetch, string};
 use crate::store::state::has_status;
-use crate::store::{Audit, GroupId, Result, RowId, Store, failures};
+use crate::store::{Audit, GroupId, Result, RowId, Store, Transition, failures};
 use crate::time::Micros;
 
 const BATCH: usize = 200;

@@ -30,8 +30,9 @@ pub(super) async fn sync(conn: &mut MySqlConnection, records: &mut [&mut Forward
         fetch(conn, format!("SELECT id, copy, group_id, status FROM {BY_ID} WHERE id IN ({ids})"))
             .await?
     {
-        let (id, status) = (RowId::read(&row)?, Status::ALL.get(usize::from(get::<u8>(&row, 3)?)));
-        messages.insert((id.id, get::<u32>(&row, 2)?), (id, status.copied()));
+        let (id, status) =
+            (RowId::read(&row)?, Status::ALL.get(usize::from(get::<u8>(&row, "status")?)));
+        messages.insert((id.id, get::<u32>(&row, "group_id")?), (id, status.copied()));
     }
     // By their assignments and the status that they were seen in, since many share both.
     let mut changes: HashMap<(String, Status), Vec<(RowId, &mut Forwarded)>> = HashMap::new();

@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::sql::{
-    NOW, NOW_MICROS, datetime, execute, fetch, fetch_and_last, get, literal, micros,
-};
+use crate::store::sql::{NOW, NOW_MICROS, datetime, execute, fetch_and_last, get, literal, micros};
 use crate::store::{Error, Result, Store};
 use crate::time::Micros;
 
@@ -62,19 +60,19 @@ impl Store {
         with_ranks: bool,
     ) -> Result<Vec<Peer>> {
         let sql = format!(
-            "SELECT id, {beat_at}, timeout_ms, IF({with_ranks}, ranks, '{{}}')
+            "SELECT id, {beat_at} AS beat_us, timeout_ms, IF({with_ranks}, ranks, '{{}}') AS held
             FROM mq_scheduler WHERE id <> {instance}",
             beat_at = micros("beat_at"),
         );
         let read = |row| {
             Ok(Peer {
-                id: get(row, 0)?,
-                beat_at: Micros(get(row, 1)?),
-                timeout: Duration::from_millis(get(row, 2)?),
-                ranks: serde_json::from_slice(get(row, 3)?).unwrap_or_default(),
+                id: get(row, "id")?,
+                beat_at: Micros(get(row, "beat_us")?),
+                timeout: Duration::from_millis(get(row, "timeout_ms")?),
+                ranks: serde_json::from_slice(get(row, "held")?).unwrap_or_default(),
             })
         };
-        self.work.run(|conn| Box::pin(fetch(conn, sql))).await?.iter().map(read).collect()
+        self.work.fetch(sql).await?.iter().map(read).collect()
     }
 
     /// Deletes an instance's row. With `beat_at`, only if it has written no heartbeat since that one.
@@ -85,6 +83,6 @@ impl Store {
     ) -> Result<()> {
         let silent = beat_at.map_or("TRUE".into(), |at| format!("beat_at = '{}'", datetime(at)));
         let sql = format!("DELETE FROM mq_scheduler WHERE id = {instance} AND {silent}");
-        self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+        self.work.execute(sql).await.map(drop)
     }
 }

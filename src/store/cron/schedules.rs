@@ -39,12 +39,12 @@ impl Schedule {
 
     fn read(row: &MySqlRow) -> Result<Self> {
         Ok(Self {
-            name: text(row, 0)?,
-            topic: text(row, 1)?,
-            payload: get(row, 2)?,
-            rule: text(row, 3)?,
-            zone: text(row, 4)?,
-            catch_up: get(row, 5)?,
+            name: text(row, "name")?,
+            topic: text(row, "topic")?,
+            payload: get(row, "payload")?,
+            rule: text(row, "rule")?,
+            zone: text(row, "zone")?,
+            catch_up: get(row, "catch_up")?,
             options: serde_json::from_str(&text(row, "options")?).unwrap_or_default(),
         })
     }
@@ -173,7 +173,7 @@ impl Store {
         );
         let mut found = HashMap::new();
         for row in self.work.insist(|conn| Box::pin(fetch(conn, sql))).await? {
-            let entry = found.entry(text(&row, 0)?);
+            let entry = found.entry(text(&row, "name")?);
             match get::<Option<i64>>(&row, "removed")? {
                 Some(at) => drop(entry.insert_entry(Lookup::Removed(Micros(at)))),
                 None => drop(entry.or_insert(Lookup::Stored(Schedule::read(&row)?))),
@@ -228,13 +228,13 @@ impl Store {
         names: impl IntoIterator<Item = &'a str>,
     ) -> Result<HashMap<String, Duration>> {
         let sql = format!(
-            "SELECT name, {next} FROM mq_schedule WHERE name IN ({names}) AND next_at IS NOT NULL; SELECT {NOW_MICROS}",
+            "SELECT name, {next} AS next_us FROM mq_schedule WHERE name IN ({names}) AND next_at IS NOT NULL; SELECT {NOW_MICROS}",
             next = micros("next_at"),
             names = name_list(names),
         );
         let (rows, now) = self.work.run(|conn| Box::pin(fetch_and_last(conn, sql))).await?;
         rows.iter()
-            .map(|row| Ok((text(row, 0)?, Micros(get(row, 1)?).since(Micros(now)))))
+            .map(|row| Ok((text(row, "name")?, Micros(get(row, "next_us")?).since(Micros(now)))))
             .collect()
     }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use sqlx::mysql::MySqlRow;
 use sqlx::{ConnectOptions, Connection, MySqlConnection, MySqlPool};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
@@ -17,7 +18,7 @@ use super::sharing::{Host, Kind, Sharing};
 use crate::store::Result;
 use crate::store::error::{Error, within};
 use crate::store::server::Server;
-use crate::store::sql::execute;
+use crate::store::sql::{execute, fetch};
 use crate::store::vitess::own_results_sql;
 
 const ATTEMPTS: u32 = 4;
@@ -199,6 +200,16 @@ impl Connections {
             *self.slow_until.lock() = Instant::now() + SLOW_FOR;
         }
         result
+    }
+
+    /// Runs `sql` once, and returns its rows.
+    pub(crate) async fn fetch(&self, sql: impl Into<String> + Send) -> Result<Vec<MySqlRow>> {
+        self.run(|conn| Box::pin(fetch(conn, sql))).await
+    }
+
+    /// Runs `sql` once, and returns how many rows it matched.
+    pub(crate) async fn execute(&self, sql: impl Into<String> + Send) -> Result<u64> {
+        self.run(|conn| Box::pin(execute(conn, sql))).await
     }
 
     async fn ping(&self) -> Result<()> {

@@ -125,7 +125,7 @@ impl Store {
             let ping = async { sql::execute(&mut *self.pool.acquire().await?, "DO 0").await };
             return error::within(deadline, ping).await.map(drop);
         }
-        let ping = self.work.run(|conn| Box::pin(sql::execute(conn, "DO 0")));
+        let ping = self.work.execute("DO 0");
         error::within(deadline, ping).await.map(drop)
     }
 

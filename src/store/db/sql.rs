@@ -7,7 +7,7 @@
 
 use std::collections::HashSet;
 use std::fmt::{self, Display, Write};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use chrono::{DateTime, NaiveDateTime};
 use futures_util::TryStreamExt;
@@ -86,7 +86,12 @@ pub(crate) fn id_table(ids: impl IntoIterator<Item = impl Display>) -> String {
 
 /// A DATETIME column as [`Micros`]. A zero date, which a lax `sql_mode` lets in, counts as 1970.
 pub(crate) fn micros(column: &str) -> String {
-    format!("COALESCE(TIMESTAMPDIFF(MICROSECOND, {EPOCH}, {column}), 0)")
+    format!("COALESCE({}, 0)", optional_micros(column))
+}
+
+/// The same for a column that may be NULL, which stays NULL.
+pub(crate) fn optional_micros(column: &str) -> String {
+    format!("TIMESTAMPDIFF(MICROSECOND, {EPOCH}, {column})")
 }
 
 pub(crate) fn datetime(at: Micros) -> NaiveDateTime {
@@ -170,4 +175,14 @@ pub(crate) fn optional_text(
 ) -> Result<Option<String>> {
     let bytes: Option<&[u8]> = get(row, index)?;
     Ok(bytes.map(|bytes| String::from_utf8_lossy(bytes).into_owned()))
+}
+
+/// Reads what [`micros`] has selected.
+pub(crate) fn time(row: &MySqlRow, column: &str) -> Result<SystemTime> {
+    Ok(Micros(get(row, column)?).to_system())
+}
+
+/// Reads what [`optional_micros`] has selected.
+pub(crate) fn optional_time(row: &MySqlRow, column: &str) -> Result<Option<SystemTime>> {
+    Ok(get::<Option<i64>>(row, column)?.map(|at| Micros(at).to_system()))
 }

@@ -28,7 +28,7 @@ const SAMPLED_CONNECTIONS: usize = 4;
 /// Live heartbeats that went through another server. A replica sees nothing else, so it shows none.
 pub(crate) fn elsewhere() -> String {
     format!(
-        "SELECT id, server, {expires} FROM mq_instance WHERE server <> {THIS_SERVER} AND expires_at > {NOW}
+        "SELECT id, server, {expires} AS expires_us FROM mq_instance WHERE server <> {THIS_SERVER} AND expires_at > {NOW}
         AND CAST(CONCAT(@@read_only, @@innodb_read_only) AS BINARY) IN ('00', 'OFFOFF')",
         expires = micros("expires_at"),
     )
@@ -50,7 +50,7 @@ impl Rivals {
     pub(crate) fn observe(&mut self, rows: &[MySqlRow]) -> Result<()> {
         let mut seen = HashMap::new();
         for row in rows {
-            let (key, expires) = ((get(row, 0)?, text(row, 1)?), get(row, 2)?);
+            let (key, expires) = ((get(row, "id")?, text(row, "server")?), get(row, "expires_us")?);
             let moved = match self.0.get(&key) {
                 Some(&(before, _)) if before != expires => Some(Instant::now()),
                 before => before.and_then(|(_, moved)| *moved),

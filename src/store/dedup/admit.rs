@@ -12,8 +12,10 @@ use super::{key_rows, take_over};
 use crate::records::FailureKind;
 use crate::store::message::Listed;
 use crate::store::rows::{self, BY_ID};
-use crate::store::sql::{EPOCH, PROBE, datetime, execute, fetch, get, join, list, literal, micros};
-use crate::store::sql::{text, with_json};
+use crate::store::sql::{
+    PROBE, datetime, execute, fetch, get, join, list, literal, micros, optional_micros, text,
+    with_json,
+};
 use crate::store::state::{EXPIRED, UNSTARTED};
 use crate::store::{GroupId, Marks, Result, RowId, Transition, failures};
 use crate::time::Micros;
@@ -75,7 +77,7 @@ pub(in crate::store) async fn admit(
 }
 
 fn due_by_column() -> String {
-    format!("TIMESTAMPDIFF(MICROSECOND, {EPOCH}, due_by) AS due_by")
+    optional_micros("due_by") + " AS due_by"
 }
 
 fn due_by(row: &MySqlRow) -> Result<Option<Micros>> {

@@ -80,7 +80,7 @@ impl Store {
                 lag_ms = GREATEST(lag_ms, VALUES(lag_ms))",
             list(tallies.iter().map(row))
         );
-        self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+        self.work.execute(sql).await.map(drop)
     }
 
     /// Writes a heartbeat, and shows `rivals` those that went through other servers.
@@ -104,7 +104,7 @@ impl Store {
             host = literal(host),
             pid = std::process::id(),
         );
-        rivals.observe(&self.heartbeat.run(|conn| Box::pin(fetch(conn, sql))).await?)?;
+        rivals.observe(&self.heartbeat.fetch(sql).await?)?;
         let Some(complaint) = rivals.complaint() else { return Ok(()) };
         // We may be the ones who were left on a former writer.
         self.heartbeat.start_over();
@@ -118,7 +118,7 @@ impl Store {
 
     pub(crate) async fn retire(&self) -> Result<()> {
         let sql = format!("DELETE FROM mq_instance WHERE id = {}", self.instance);
-        self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+        self.work.execute(sql).await.map(drop)
     }
 
     /// The other instances that have a heartbeat, each with the groups that it runs.
@@ -129,7 +129,7 @@ impl Store {
                 serde_json::from_str(&text(row, "group_ids")?).unwrap_or_default();
             Ok((get(row, "id")?, groups.into_iter().map(GroupId).collect()))
         };
-        self.work.run(|conn| Box::pin(fetch(conn, sql))).await?.iter().map(read).collect()
+        self.work.fetch(sql).await?.iter().map(read).collect()
     }
 
     /// Every instance that has a row, or a claim in these groups. Claims by `held` tokens are left out.
@@ -151,7 +151,7 @@ impl Store {
                 has_claims: get(row, "has_claims")?,
             })
         };
-        self.work.run(|conn| Box::pin(fetch(conn, sql))).await?.iter().map(read).collect()
+        self.work.fetch(sql).await?.iter().map(read).collect()
     }
 
     /// Claims in these groups that nobody works on: our own, unless their token is `held`, and
@@ -177,7 +177,7 @@ impl Store {
             instance = self.instance,
             silent = still_silent.collect::<String>(),
         );
-        let rows = self.work.run(|conn| Box::pin(fetch(conn, sql))).await?;
+        let rows = self.work.fetch(sql).await?;
         let read = |row| {
             Ok(Stray {
                 fence: Fence { row: RowId::read(row)?, token: get(row, "token")? },
@@ -201,7 +201,7 @@ impl Store {
                 WHERE m.topic = g.topic AND m.state = {} AND m.group_id = g.id)",
             State::Suspect
         );
-        for row in self.work.run(|conn| Box::pin(fetch(conn, sql))).await? {
+        for row in self.work.fetch(sql).await? {
             let GroupRef { id, topic, .. } = GroupRef::read(&row)?;
             let lane = &Lane::new(&topic, id, State::Suspect);
             while self.work.run(|conn| Box::pin(acquit(conn, lane))).await? > 0 {}
@@ -215,7 +215,7 @@ impl Store {
             "DELETE FROM mq_instance WHERE expires_at < {NOW} - INTERVAL 1 HOUR LIMIT 1000;
             DELETE FROM mq_minute WHERE minute < {NOW} - INTERVAL 25 HOUR LIMIT 10000"
         );
-        self.work.run(|conn| Box::pin(execute(conn, sql))).await.map(drop)
+        self.work.execute(sql).await.map(drop)
     }
 }
 

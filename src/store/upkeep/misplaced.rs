@@ -23,7 +23,7 @@ impl Store {
             .enumerate()
             .map(|(n, (topic, groups))| format!("(SELECT {n} {} LIMIT 1)", entries(topic, groups)));
         let sql = join(selects, " UNION ALL ");
-        let found = self.work.run(|conn| Box::pin(fetch(conn, sql))).await?;
+        let found = self.work.fetch(sql).await?;
         let places = found.iter().map(|row| get::<u64>(row, 0)).collect::<Result<Vec<_>>>()?;
         Ok(places.into_iter().filter_map(|n| Some(topics.get(n as usize)?.0)).collect())
     }

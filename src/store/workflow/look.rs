@@ -143,7 +143,7 @@ impl Store {
             waiting = StepStatus::Waiting as u8,
         );
         let mut steps = Vec::new();
-        for row in self.admin.insist(|conn| Box::pin(fetch(conn, sql.clone()))).await? {
+        for row in self.query(sql).await? {
             let (_, record) = Record::read(&row)?;
             let (kind, done) =
                 (record.kind.unwrap_or(StepKind::Step), record.status == StepStatus::Done);
