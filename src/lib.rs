@@ -103,12 +103,12 @@ pub use queues::{Queues, QueuesBuilder};
 pub use retry::{Exponential, Fixed, Retry, Steps};
 pub use runner::LoopHealth;
 pub use send::{
-    InTransaction, Outgoing, PublishBuilder, RescheduleBuilder, SendBuilder, Sent, Tx, Until,
+    InTransaction, Outgoing, PublishBuilder, RescheduleBuilder, SendBuilder, Tx, Until,
 };
 pub use shutdown::ShuttingDown;
 pub use stopping::{StopReason, Stopping};
 pub use store::{
-    Amended, INIT_SQL, Statement, UpgradeProgress, Which, migrate, migrate_with_progress,
+    Amended, INIT_SQL, Sent, Statement, UpgradeProgress, Which, migrate, migrate_with_progress,
     upgrade_sql,
 };
 #[cfg(feature = "metrics")]

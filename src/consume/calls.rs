@@ -17,17 +17,17 @@ use crate::instance::Token;
 use crate::stopping::Stop;
 use crate::store::Fence;
 
-/// A timeout cancels a call at its next `await`. One that is still there this much later has none.
+/// A timeout cancels a call at its next `await`. One that still runs this much later blocks its thread.
 const BLOCKED_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(crate) struct Calls {
-    running: DashMap<u64, Call>,
+    running: DashMap<u64, RunningCall>,
     next: AtomicU64,
 }
 
 #[derive(Debug)]
-struct Call {
+struct RunningCall {
     claims: Vec<Claim>,
     began: Instant,
     timeout: Duration,
@@ -37,7 +37,7 @@ struct Call {
 const GRACE_OVER: &str = "interrupted: its subscription ended while it ran";
 const CLAIM_UNSAFE: &str = "interrupted: its instance could not keep its heartbeat";
 const CANCELLED: &str = "interrupted: an operator cancelled its call";
-/// A handler is asked to stop for at most this part of its timeout.
+/// A handler is asked to stop no earlier than the last fifth of its timeout.
 const NOTICE_DIVISOR: u32 = 5;
 
 /// The signal for a call that begins now.
@@ -59,7 +59,7 @@ pub(super) fn interruption(reason: StopReason) -> &'static str {
     }
 }
 
-/// Waits until a call is asked to stop, and then for the grace of a handler that can hear it.
+/// Waits until a call is asked to stop. A handler that has called `message.stopping()` then gets `grace` more.
 async fn out_of_grace(stop: &Stop, grace: Duration) -> StopReason {
     let reason = stop.requested().await;
     if stop.is_watched() {
@@ -68,8 +68,8 @@ async fn out_of_grace(stop: &Stop, grace: Duration) -> StopReason {
     reason
 }
 
-/// Waits until others may take the call's ordering key. They must not find its handler still at
-/// work, so it gets its notice before that, and no grace after.
+/// Waits until the heartbeat has run out, so that other instances may take the call's ordering key. The
+/// handler must have stopped by then, so it is asked to stop `notice` earlier, and gets no grace.
 async fn lapsed(token: &Token, stop: &Stop, notice: Duration) {
     token.lapses_within(notice).await;
     if stop.is_watched() {
@@ -89,8 +89,8 @@ impl Drop for Listed<'_> {
 }
 
 impl Calls {
-    /// Runs `work` until it is out of grace or the claims are no longer safely ours, and then
-    /// says why. Gives the claims back, unless the call blocked for so long that they were settled without it.
+    /// Runs `work`, and cancels it if it does not stop when asked, or if an ordered message's claim may be
+    /// lost. `Err` says why. Returns no claims if the call blocked for so long that they were settled without it.
     pub(super) async fn supervise<T>(
         &self,
         subscription: &Subscription,
@@ -102,8 +102,10 @@ impl Calls {
         let token = ordered.as_ref().and_then(|batch| batch.token.as_ref());
         let (listed, config) =
             (Listed(self, self.next.fetch_add(1, Relaxed)), &subscription.instance.config);
-        self.running
-            .insert(listed.1, Call { claims, began: Instant::now(), timeout, stop: stop.clone() });
+        self.running.insert(
+            listed.1,
+            RunningCall { claims, began: Instant::now(), timeout, stop: stop.clone() },
+        );
 
         let mut work = Box::pin(work);
         let output = tokio::select! {
@@ -136,7 +138,7 @@ impl Calls {
             .running
             .iter_mut()
             .filter(|call| call.began.elapsed() > call.timeout + BLOCKED_AFTER);
-        let take = |mut call: RefMutMulti<'_, u64, Call>| {
+        let take = |mut call: RefMutMulti<'_, u64, RunningCall>| {
             call.stop.request(StopReason::Timeout);
             (call.timeout, std::mem::take(&mut call.claims))
         };

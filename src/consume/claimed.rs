@@ -10,7 +10,7 @@ use super::subscription::Subscription;
 use super::suspects::Containment;
 use super::unpack;
 use crate::instance::Token;
-use crate::send::Place;
+use crate::send::RunPosition;
 use crate::store::{Counts, Fence, Marks, Row, Stray};
 use crate::time::Micros;
 use crate::{Delivery, Failure, FailureKind, Priority};
@@ -21,7 +21,7 @@ pub(crate) struct Claim {
     pub(super) counts: Counts,
     pub(super) bytes: usize,
     pub(super) ordered: bool,
-    /// Its marks have a debt.
+    /// When it has ended, the router still has something to do for it. See [`Marks::DEBTS`].
     pub(super) owes: bool,
     pub(super) execute_at: Micros,
     pub(super) priority: Priority,
@@ -30,7 +30,7 @@ pub(crate) struct Claim {
     /// It counts towards its tenant's concurrency.
     pub(super) counted: bool,
     /// If it is part of a run of its ordering key.
-    pub(super) place: Option<Place>,
+    pub(super) position: Option<RunPosition>,
     pub(super) batch: Arc<Batch>,
     /// Only if the queue has an `on_failure` hook.
     pub(super) delivery: Option<Box<Delivery>>,
@@ -70,7 +70,7 @@ impl Batch {
             priority: row.priority,
             tenant: row.content.tenant.clone().unwrap_or_default(),
             counted: row.counted,
-            place: None,
+            position: None,
             batch: self.clone(),
             delivery: unpack::delivery(&self.subscription, row),
         }
@@ -89,7 +89,7 @@ impl Claim {
     /// Takes over a claim that nobody works on.
     pub(super) fn stray(subscription: &Arc<Subscription>, stray: &Stray) -> Self {
         let Stray { fence, counts, bytes, ordered, execute_at, in_callback, .. } = *stray;
-        // If it has another priority or a debt, the scan finds it.
+        // Priority and debts only say which lane to wake after the settle. The scan makes up for a wrong one.
         let (priority, batch) =
             (Priority::Normal, Batch::new(subscription, None, in_callback, None));
         Self {
@@ -102,7 +102,7 @@ impl Claim {
             owes: false,
             execute_at,
             priority,
-            place: None,
+            position: None,
             batch,
             delivery: None,
         }
@@ -117,7 +117,7 @@ impl Claim {
         }
     }
 
-    /// Tells the claim loop that it has ended, in case a concurrency was in the way.
+    /// Tells the claim loop that this claim has ended, in case it waits for a global or tenant concurrency.
     pub(super) fn free_slot(&self) {
         let subscription = &self.batch.subscription;
         if self.counted && subscription.freed_tenants.lock().insert(self.tenant.clone()) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::buffer::{Buffer, Delivery, PATIENCE};
+use super::buffer::{Buffer, Buffered, PATIENCE};
 use super::calls::Calls;
 use super::claimed::{Batch, Claim};
 use super::pacing::{Pacing, Permit};
@@ -76,7 +76,7 @@ pub(crate) struct Consumer {
 }
 
 /// The messages of one call, and its right to run.
-pub(super) type Call = (Arc<Plan>, Vec<Delivery>, Option<Admission>);
+pub(super) type ReadyCall = (Arc<Plan>, Vec<Buffered>, Option<Admission>);
 
 impl Consumer {
     pub(super) fn new(subscription: Subscription, shared: Arc<Shared>) -> Arc<Self> {
@@ -107,7 +107,7 @@ impl Consumer {
                 .map_or(plan.concurrency, |it| buffer.running + it.reserved()),
             batch_size: plan.batch_size,
             running: buffer.running,
-            buffered: buffer.deliveries.len(),
+            buffered: buffer.messages.len(),
             out_of_bytes: self.out_of_bytes(&buffer),
             unsettled: self.subscription.unsettled.load(Relaxed),
         };
@@ -118,7 +118,7 @@ impl Consumer {
         let Subscription { instance, group, lanes, .. } = &*self.subscription;
         let (mean, buffered) = {
             let buffer = self.buffer.lock();
-            (buffer.pace.quick(), buffer.deliveries.len() as u32)
+            (buffer.pace.quick(), buffer.messages.len() as u32)
         };
         // Twice the time that claims and calls have been taking.
         let latency = self.pacing.latency() * 2;
@@ -155,7 +155,7 @@ impl Consumer {
     ) {
         let (claimed_at, mut buffer) = (Instant::now(), self.buffer.lock());
         for row in rows {
-            buffer.push(Delivery {
+            buffer.push(Buffered {
                 claim: batch.claim(&row),
                 _spent: self.shared.ahead.spend(row.content.bytes()),
                 deadline: row.expires_at.and_then(|at| asked.checked_add(at.since(now))),
@@ -171,13 +171,13 @@ impl Consumer {
     }
 
     /// Takes the messages for one call, if a call may start now.
-    pub(super) fn next_call(&self) -> Option<Call> {
+    pub(super) fn next_call(&self) -> Option<ReadyCall> {
         let (plan, mut buffer) = (self.subscription.plan(), self.buffer.lock());
         let count = buffer.next_call(&plan, self.out_of_bytes(&buffer), Instant::now())?;
         if self.subscription.stopped.is_cancelled() {
             return None;
         }
-        let containment = buffer.deliveries.front()?.claim.batch.containment.as_ref();
+        let containment = buffer.messages.front()?.claim.batch.containment.as_ref();
         let admission = match containment.is_some_and(Containment::is_isolation) {
             true => None,
             false => Some(self.shared.suspects.try_admit()?),
@@ -193,16 +193,14 @@ impl Consumer {
         let (held, last) = {
             let mut buffer = self.buffer.lock();
             let held = unsettled.hold().map(|delay| buffer.hold(&unsettled.claim.tenant, delay));
-            (held.unwrap_or_default(), buffer.deliveries.is_empty())
+            (held.unwrap_or_default(), buffer.messages.is_empty())
         };
         self.shared.settler.submit(unsettled, last);
         self.release(held);
     }
 
-    fn release(&self, deliveries: Vec<Delivery>) {
-        deliveries
-            .into_iter()
-            .for_each(|it| self.settle(Unsettled::new(it.claim, Ending::Released)));
+    fn release(&self, messages: Vec<Buffered>) {
+        messages.into_iter().for_each(|it| self.settle(Unsettled::new(it.claim, Ending::Released)));
     }
 
     /// Gives back the buffered messages, if `all` or if they have waited too long.

@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use crate::failure::Kind;
-use crate::send::Place;
+use crate::send::RunPosition;
 use crate::{DeadLetter, Decode, Failure, Message};
 
 /// A handler with state, for [`handle_with`](crate::SubscribeBuilder::handle_with).
@@ -70,7 +70,7 @@ pub(super) type Undecoded = Result<Message<Vec<u8>>, Failure>;
 
 /// Every handler is called with a batch, which for most has one message. It returns one outcome for
 /// each, or one failure for all.
-pub(super) type Call =
+pub(super) type BatchHandler =
     Box<dyn Fn(Vec<Undecoded>) -> BoxFuture<'static, Result<Vec<Handled>, Failure>> + Send + Sync>;
 
 pub(super) type Callback = Box<dyn Fn(DeadLetter) -> BoxFuture<'static, Handled> + Send + Sync>;
@@ -91,7 +91,7 @@ where
 }
 
 /// The handler gets only the messages that decode. The others fail on their own.
-pub(super) fn call<T, F, Fut>(handler: F) -> Call
+pub(super) fn call<T, F, Fut>(handler: F) -> BatchHandler
 where
     T: Decode,
     F: FnOnce(Vec<Message<T>>) -> Fut + Clone + Send + 'static,
@@ -131,13 +131,13 @@ pub(super) fn merge(
 }
 
 fn decode<T: Decode>(message: Message<Vec<u8>>) -> Result<Message<T>, Failure> {
-    let place = message.handler_tx.as_ref().and_then(|tx| tx.place.clone());
-    if place.as_ref().is_some_and(Place::is_after_a_failure) {
+    let position = message.handler_tx.as_ref().and_then(|tx| tx.position.clone());
+    if position.as_ref().is_some_and(RunPosition::is_after_a_failure) {
         return Err("not tried, because an earlier message of its ordering key has failed".into());
     }
     catch_unwind(AssertUnwindSafe(|| message.decode().map_err(Failure::undecodable)))
         .unwrap_or_else(|panic| Err(Failure::from_panic(&*panic)))
-        .inspect_err(|_| place.iter().for_each(Place::end_here))
+        .inspect_err(|_| position.iter().for_each(RunPosition::end_here))
 }
 
 /// Runs users' code, turning a panic or a timeout into a failure.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use super::handler::{Call, merge, sift};
+use super::handler::{BatchHandler, merge, sift};
 use crate::{Delivery, Failure, Layer, Next};
 
 /// With no layer the handler stays as it is, and pays nothing.
-pub(super) fn layered(call: Call, layers: Arc<[Arc<dyn Layer>]>) -> Call {
+pub(super) fn layered(call: BatchHandler, layers: Arc<[Arc<dyn Layer>]>) -> BatchHandler {
     if layers.is_empty() {
         return call;
     }

@@ -1,5 +1,9 @@
 //! Consuming. A message goes through `claim`, `run` and `settle`, in that order.
 //!
+//! Between those steps it is first `Buffered`, and then `Unsettled`. A `Consumer` holds the buffer of one
+//! `Subscription`, whose handler and options are its `Plan`. A *call* is one invocation of a handler,
+//! with one message or a batch.
+//!
 //! `rules` decides what to claim, how much, and what becomes of a message. `subscribe` starts and ends
 //! subscriptions.
 
@@ -11,11 +15,11 @@ mod claimed;
 mod consumer;
 mod handler;
 mod layered;
+mod ordered_runs;
 mod pacing;
 mod plan;
 mod rules;
 mod run;
-mod runs;
 mod settle;
 mod slots;
 mod subscribe;

@@ -28,7 +28,7 @@ pub(super) struct Permit {
 }
 
 impl Pacing {
-    /// For a claim that has won messages. An empty one commits nothing, and would flatter the figure.
+    /// For a claim that has won messages. An empty one commits nothing, so its time would be too low.
     pub(super) fn time_claim(&self, took: Duration) {
         let mut latency = self.latency.lock();
         *latency = took.max(*latency * 3 / 4);

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::handler::{Call, Callback};
+use super::handler::{BatchHandler, Callback};
 use super::rules::policy::Policy;
 use super::slots::Slots;
 use crate::store::GroupLimits;
@@ -12,7 +12,7 @@ use crate::time::Micros;
 
 /// Everything that `.replace()` replaces.
 pub(super) struct Plan {
-    pub(super) call: Call,
+    pub(super) handler: BatchHandler,
     pub(super) callback: Option<Callback>,
     pub(super) concurrency: usize,
     pub(super) batch_size: usize,
@@ -25,7 +25,7 @@ pub(super) struct Plan {
     pub(super) policy: Policy,
     /// Where the group starts, if it is new.
     pub(super) since: Option<Micros>,
-    /// Only a pattern has them.
+    /// The concurrency that a pattern's subscriptions share. `None` for a subscription to one topic.
     pub(super) slots: Option<Arc<Slots>>,
 }
 

@@ -7,9 +7,10 @@ use tokio::time::Instant;
 use tracing::Instrument;
 use tracing::field::Empty;
 
-use super::buffer::Delivery;
+use super::buffer::Buffered;
 use super::calls::{interruption, stop_signal};
-use super::consumer::{Call, Consumer};
+use super::claimed::Claim;
+use super::consumer::{Consumer, ReadyCall};
 use super::handler::{Handled, guarded};
 use super::pacing::Permit;
 use super::plan::Plan;
@@ -17,9 +18,9 @@ use super::rules::policy::Ending;
 use super::slots::Seat;
 use super::subscription::Subscription;
 use super::unsettled::{self, Unsettled};
-use super::{runs, unpack};
+use super::{ordered_runs, unpack};
 use crate::failure::Kind;
-use crate::send::{HandlerTx, Place, TxOutcome};
+use crate::send::{HandlerTx, RunPosition, TxOutcome};
 use crate::store::TxClaim;
 use crate::{StopReason, telemetry};
 
@@ -34,7 +35,7 @@ pub(super) fn start_calls(consumer: &Arc<Consumer>) {
 }
 
 /// One task makes call after call, which costs far less than a task for each.
-async fn work(consumer: Arc<Consumer>, first: Call) {
+async fn work(consumer: Arc<Consumer>, first: ReadyCall) {
     let mut next = Some(first);
     while let Some((plan, batch, admission)) = next {
         let (began, count) = (Instant::now(), batch.len());
@@ -57,32 +58,33 @@ async fn work(consumer: Arc<Consumer>, first: Call) {
     }
 }
 
-async fn call(consumer: &Consumer, plan: &Plan, mut batch: Vec<Delivery>, mut began: Instant) {
+/// Calls the handler once, within its timeout.
+async fn call(consumer: &Consumer, plan: &Plan, mut batch: Vec<Buffered>, mut began: Instant) {
     let Consumer { subscription, shared, spares, .. } = consumer;
     for expired in batch.extract_if(.., |it| it.deadline.is_some_and(|at| at <= began)) {
         consumer.settle(Unsettled::new(expired.claim, Ending::Expired));
     }
     if plan.runs {
-        batch = Box::pin(runs::extend(consumer, plan, batch)).await;
+        batch = Box::pin(ordered_runs::extend(consumer, plan, batch)).await;
         began = Instant::now();
     }
     let (span, alone) = (span(subscription, &batch), batch.len() == 1);
     let (mut claims, mut messages, mut txs, mut permits) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     let stop = stop_signal(subscription, began, plan.timeout);
-    for Delivery { claim, row, claimed_at, lag, permit, .. } in batch {
+    for Buffered { claim, row, claimed_at, lag, permit, .. } in batch {
         subscription.meter.started(lag + began.saturating_duration_since(claimed_at));
         let (spares, shard_key) = (spares.clone(), row.content.shard_key.clone());
         let tx_claim = TxClaim { fence: claim.fence, brief: row.brief, spares, shard_key };
         let tx = HandlerTx::in_run(
             Some(tx_claim),
-            claim.place.clone(),
+            claim.position.clone(),
             subscription.instance.outbox.clone(),
         );
         let message = unpack::message(subscription, row, tx.clone(), (&plan.policy, &stop));
         match &message {
             Ok(message) => telemetry::link(&span, &message.headers, alone),
-            Err(_) => claim.place.iter().for_each(Place::end_here),
+            Err(_) => claim.position.iter().for_each(RunPosition::end_here),
         }
         claims.push(claim);
         messages.push(message);
@@ -92,7 +94,7 @@ async fn call(consumer: &Consumer, plan: &Plan, mut batch: Vec<Delivery>, mut be
 
     let outages = subscription.instance.store.outages();
     let handler = guarded(plan.timeout, || {
-        let mut call = (plan.call)(messages);
+        let mut call = (plan.handler)(messages);
         // For a rate limit, a message has started once its handler has been polled.
         poll_fn(move |context| {
             let poll = call.as_mut().poll(context);
@@ -112,11 +114,20 @@ async fn call(consumer: &Consumer, plan: &Plan, mut batch: Vec<Delivery>, mut be
         Err(interruption) => vec![Err(interruption); claims.len()],
     };
     telemetry::processed(&span, results.iter().flatten().filter_map(|it| it.as_ref().err()));
-    let mut run = runs::Fold::default();
-    for ((claim, tx), result) in claims.into_iter().zip(txs).zip(results) {
+    submit_outcomes(consumer, claims.into_iter().zip(txs).zip(results), outages);
+}
+
+/// Hands each message of a call to the settler, which is step 5. `outages` is their number before the call.
+fn submit_outcomes(
+    consumer: &Consumer,
+    ended: impl Iterator<Item = ((Claim, Arc<HandlerTx>), Result<Handled, &'static str>)>,
+    outages: u64,
+) {
+    let mut run = ordered_runs::Fold::default();
+    for ((claim, tx), result) in ended {
         let unsettled = match (tx.outcome(), result) {
             // It goes back in line when the message that failed is settled.
-            _ if claim.place.as_ref().is_some_and(Place::is_after_a_failure) => continue,
+            _ if claim.position.as_ref().is_some_and(RunPosition::is_after_a_failure) => continue,
             // The handler's own transaction has settled it.
             (TxOutcome::Committed, result) => {
                 if let Ok(Err(failure)) = result {
@@ -141,7 +152,8 @@ async fn call(consumer: &Consumer, plan: &Plan, mut batch: Vec<Delivery>, mut be
     }
 }
 
-/// A handler that fails after it was asked to stop fares as if it had been cancelled.
+/// A handler that fails after it was asked to stop counts as timed out or interrupted, and not as failed.
+/// `Err` is the reason for an interruption.
 pub(crate) fn after_notice(
     result: Handled,
     heard: Option<StopReason>,
@@ -155,10 +167,10 @@ pub(crate) fn after_notice(
     }
 }
 
-fn span(subscription: &Subscription, batch: &[Delivery]) -> tracing::Span {
+fn span(subscription: &Subscription, batch: &[Buffered]) -> tracing::Span {
     let (topic, group) = (&*subscription.group.topic, &*subscription.group.name);
     let span = match batch {
-        [Delivery { row, .. }] => {
+        [Buffered { row, .. }] => {
             let (id, retry_count) = (row.id.id, row.counts.retries);
             tracing::info_span!(parent: None, "message", topic, group, id, retry_count, otel.name = Empty, otel.kind = Empty)
         }

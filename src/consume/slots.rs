@@ -22,14 +22,14 @@ struct Table {
     limit: usize,
     /// Running or reserved.
     taken: usize,
-    seats: HashMap<u64, Place>,
+    seats: HashMap<u64, SeatState>,
     next_seat: u64,
     waiting: VecDeque<u64>,
     last_turn: Option<Instant>,
 }
 
 #[derive(Debug)]
-struct Place {
+struct SeatState {
     reserved: usize,
     is_waiting: bool,
     wake: Arc<Notify>,
@@ -54,24 +54,24 @@ impl Slots {
         let mut table = self.0.lock();
         table.next_seat += 1;
         let id = table.next_seat;
-        table.seats.insert(id, Place { reserved: 0, is_waiting: false, wake });
+        table.seats.insert(id, SeatState { reserved: 0, is_waiting: false, wake });
         Seat { slots: self.clone(), id }
     }
 }
 
 impl Table {
     /// The seat, with slots if any can be had, and otherwise in line for one.
-    fn reserve(&mut self, id: u64) -> Option<&mut Place> {
-        let place = self.seats.get_mut(&id)?;
-        if place.reserved == 0 {
+    fn reserve(&mut self, id: u64) -> Option<&mut SeatState> {
+        let seat = self.seats.get_mut(&id)?;
+        if seat.reserved == 0 {
             // Half, so that other topics can claim at the same time.
-            place.reserved = self.limit.saturating_sub(self.taken).div_ceil(2);
-            self.taken += place.reserved;
+            seat.reserved = self.limit.saturating_sub(self.taken).div_ceil(2);
+            self.taken += seat.reserved;
         }
-        if place.reserved == 0 && !std::mem::replace(&mut place.is_waiting, true) {
+        if seat.reserved == 0 && !std::mem::replace(&mut seat.is_waiting, true) {
             self.waiting.push_back(id);
         }
-        Some(place)
+        Some(seat)
     }
 
     fn free(&mut self, slots: usize) {
@@ -79,9 +79,9 @@ impl Table {
         while self.taken < self.limit
             && let Some(id) = self.waiting.pop_front()
         {
-            if let Some(place) = self.seats.get_mut(&id) {
-                (place.reserved, place.is_waiting) = (place.reserved + 1, false);
-                place.wake.notify_waiters();
+            if let Some(seat) = self.seats.get_mut(&id) {
+                (seat.reserved, seat.is_waiting) = (seat.reserved + 1, false);
+                seat.wake.notify_waiters();
                 self.taken += 1;
                 self.last_turn = Some(Instant::now());
             }
@@ -91,7 +91,7 @@ impl Table {
 
 impl Seat {
     pub(super) fn reserved(&self) -> usize {
-        self.slots.0.lock().seats.get(&self.id).map_or(0, |place| place.reserved)
+        self.slots.0.lock().seats.get(&self.id).map_or(0, |seat| seat.reserved)
     }
 
     pub(super) fn reserve(&self) {
@@ -108,15 +108,15 @@ impl Seat {
     /// As [`give_back`](Self::give_back), and it gets no slot again.
     pub(super) fn leave(&self) {
         let mut table = self.slots.0.lock();
-        let place = table.seats.remove(&self.id);
-        table.free(place.map_or(0, |place| place.reserved));
+        let seat = table.seats.remove(&self.id);
+        table.free(seat.map_or(0, |seat| seat.reserved));
     }
 
     /// Takes a slot for one call.
     pub(super) fn start(&self) -> bool {
         let mut table = self.slots.0.lock();
-        let place = table.reserve(self.id).filter(|place| place.reserved > 0);
-        place.map(|place| place.reserved -= 1).is_some()
+        let seat = table.reserve(self.id).filter(|seat| seat.reserved > 0);
+        seat.map(|seat| seat.reserved -= 1).is_some()
     }
 
     pub(super) fn finish(&self) {
@@ -124,7 +124,7 @@ impl Seat {
         let keeps =
             table.taken <= table.limit && table.last_turn.is_some_and(|at| at.elapsed() < TURN);
         match table.seats.get_mut(&self.id).filter(|_| keeps) {
-            Some(place) => place.reserved += 1,
+            Some(seat) => seat.reserved += 1,
             None => table.free(1),
         }
     }

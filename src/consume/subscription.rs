@@ -26,7 +26,7 @@ pub(crate) struct Subscription {
     pub(super) unsettled: AtomicUsize,
     /// A claim has ended since the claim loop last asked for a slot of a global concurrency.
     pub(super) freed: AtomicBool,
-    /// The tenants of which such a claim has ended, if they have a concurrency.
+    /// The tenants with a concurrency of their own that have had a claim end since the last claim.
     pub(super) freed_tenants: Mutex<BTreeSet<Vec<u8>>>,
     /// Its last settle met a lock, so its outcomes stay out of the batches that all subscriptions share.
     pub(super) held_up: AtomicBool,

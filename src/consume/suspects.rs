@@ -20,8 +20,9 @@ const REST_FACTOR: u32 = 4;
 
 #[derive(Debug)]
 pub(super) struct Suspects {
+    /// Has one permit, for the suspect that runs.
     one: Arc<Semaphore>,
-    /// Every call reads it, and an isolated message writes it.
+    /// Every ordinary call holds a read lock on it, and an isolated message holds the write lock.
     gate: Arc<RwLock<()>>,
     /// When to try isolating again, and how long to wait then.
     next_try: Mutex<(Instant, Duration)>,

@@ -12,7 +12,7 @@ use super::subscription::Subscription;
 use crate::failure::Kind;
 use crate::history::{Event, Note};
 use crate::records::Status;
-use crate::send::Place;
+use crate::send::RunPosition;
 use crate::store::{OrderingKey, Outcome, RunPart, Settle, Settled, Transition};
 use crate::time::Micros;
 use crate::{Failure, Priority};
@@ -88,10 +88,10 @@ impl Unsettled {
     }
 
     fn run_part(&self) -> Option<RunPart> {
-        let Claim { place, ordered, batch, .. } = &self.claim;
+        let Claim { position, ordered, batch, .. } = &self.claim;
         let crashed = self.cause.as_ref().is_some_and(|cause| cause.kind == Kind::Crash);
         // Nothing is known of a claim that is being taken back.
-        let may_be_in_run = place.is_some() || (*ordered && batch.token.is_none());
+        let may_be_in_run = position.is_some() || (*ordered && batch.token.is_none());
         may_be_in_run
             .then(|| self.earlier.as_ref().map_or(RunPart::Front { crashed }, |_| RunPart::Through))
     }
@@ -136,7 +136,8 @@ impl Unsettled {
         }
     }
 
-    /// Decided at the last moment, because an earlier try to settle may be the first to meet an outage.
+    /// What to write now. A failure during an outage uses no retry, and that is decided only here, because
+    /// an earlier try to settle may have been the first to notice the outage.
     pub(super) fn next_write(&mut self, outages: u64) -> Settle {
         let in_callback = self.claim.batch.in_callback;
         let excused = |(failure, before): &mut (Failure, u64)| {
@@ -249,7 +250,7 @@ pub(super) fn done(claim: &Claim, successor: Option<(Micros, Micros)>) {
     if let Some((due, now)) = successor {
         subscription.lanes.ready[Priority::Normal].expect(due, now);
     }
-    let held_key = claim.ordered && claim.place.as_ref().is_none_or(Place::is_end);
+    let held_key = claim.ordered && claim.position.as_ref().is_none_or(RunPosition::is_end);
     if claim.owes || (held_key && successor.is_none()) {
         subscription.lanes.follow_up.nudge(Duration::ZERO);
     }

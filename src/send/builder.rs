@@ -7,8 +7,8 @@ use futures_util::future::BoxFuture;
 
 use super::outgoing::{Options, option_methods};
 use super::tx::Target;
-use super::{InTransaction, Outbox, Outgoing, Sent};
-use crate::{Encode, Error, Topic, telemetry};
+use super::{InTransaction, Outbox, Outgoing};
+use crate::{Encode, Error, Sent, Topic, telemetry};
 
 /// One message on its way. Set any options, then `.await` it.
 #[must_use = "nothing is sent until this is awaited"]
@@ -46,7 +46,7 @@ impl<'a> IntoFuture for SendBuilder<'a> {
             let topic = self.topic?;
             let send = async {
                 let draft = self.outbox.draft(&topic, self.options)?;
-                self.outbox.store_drafts(self.target, &topic, vec![draft]).await
+                self.outbox.insert(self.target, &topic, vec![draft]).await
             };
             let mut sent =
                 telemetry::sending(telemetry::producer("send", &topic), Vec::as_slice, send)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Outbox, Place};
+use super::{Outbox, RunPosition};
 use crate::store::TxClaim;
 
 /// Ties a handler's transactions to its message.
@@ -13,7 +13,7 @@ pub(crate) struct HandlerTx {
     /// `None` for a message that a test made up, which has no row.
     pub(super) claim: Option<TxClaim>,
     /// If the message is part of a run of its ordering key.
-    pub(crate) place: Option<Place>,
+    pub(crate) position: Option<RunPosition>,
     pub(crate) outbox: Arc<Outbox>,
     outcome: Mutex<TxOutcome>,
 }
@@ -43,10 +43,10 @@ impl HandlerTx {
 
     pub(crate) fn in_run(
         claim: Option<TxClaim>,
-        place: Option<Place>,
+        position: Option<RunPosition>,
         outbox: Arc<Outbox>,
     ) -> Arc<Self> {
-        Arc::new(Self { claim, place, outbox, outcome: Mutex::new(TxOutcome::Unused) })
+        Arc::new(Self { claim, position, outbox, outcome: Mutex::new(TxOutcome::Unused) })
     }
 
     pub(crate) fn outcome(&self) -> TxOutcome {
@@ -65,7 +65,10 @@ impl HandlerTx {
     }
 
     pub(super) fn record(&self, outcome: TxOutcome) {
-        self.place.iter().filter(|_| outcome == TxOutcome::Committed).for_each(Place::commit);
+        self.position
+            .iter()
+            .filter(|_| outcome == TxOutcome::Committed)
+            .for_each(RunPosition::commit);
         let mut current = self.outcome.lock();
         if *current != TxOutcome::Committed {
             *current = outcome;

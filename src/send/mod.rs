@@ -1,4 +1,5 @@
-//! Sending: transactions, the send builders and the after-commit hook.
+//! Sending. A builder gathers a message's options, `outbox` checks them, `insert` writes the message, and
+//! `tx` commits it. `publish` does all that for a caller who has no transaction.
 
 mod amend;
 mod builder;
@@ -7,11 +8,9 @@ mod insert;
 mod keys;
 mod outbox;
 mod outgoing;
-mod place;
 mod publish;
-mod publishing;
+mod run_position;
 mod settling;
-mod shared_commit;
 mod topics;
 mod tx;
 pub(crate) mod when;
@@ -19,12 +18,11 @@ pub(crate) mod when;
 pub use amend::RescheduleBuilder;
 pub use builder::SendBuilder;
 pub(crate) use handler_tx::{HandlerTx, TxOutcome};
-pub use insert::Sent;
 pub use keys::Until;
 pub(crate) use outbox::Outbox;
 pub use outgoing::Outgoing;
-pub(crate) use place::Place;
 pub use publish::PublishBuilder;
+pub(crate) use run_position::RunPosition;
 #[cfg(any(feature = "testing", feature = "workflow"))]
 pub(crate) use tx::Target;
 pub use tx::{InTransaction, Tx};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dashmap::DashMap;
 
 use super::outgoing::Options;
-use super::publishing::Publishing;
+use super::publish::Publishing;
 use super::topics::SentTopics;
 use crate::budget::Budget;
 use crate::hooks::Hooks;
@@ -52,7 +52,7 @@ impl Outbox {
     }
 
     /// Takes note of messages that were committed.
-    pub(crate) fn count(&self, topic: &str, messages: usize) {
+    pub(crate) fn note_sent(&self, topic: &str, messages: usize) {
         crate::telemetry::sent(topic, messages);
         self.topics.note(topic);
     }

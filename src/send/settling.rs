@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{HandlerTx, Place, Tx, TxOutcome};
+use super::{HandlerTx, RunPosition, Tx, TxOutcome};
 use crate::Error;
 
 /// What a commit's statement needs for each message, at most.
@@ -30,7 +30,7 @@ impl Tx {
                 "the server's max_allowed_packet lets one transaction settle only {most} messages"
             )));
         }
-        if !Place::are_next(messages.iter().filter_map(|it| it.place.as_ref())) {
+        if !RunPosition::are_next(messages.iter().filter_map(|it| it.position.as_ref())) {
             return Err(Error::invalid(
                 "an earlier message of its ordering key is not committed: begin with that one too",
             ));

@@ -14,7 +14,7 @@ use sqlx::{MySql, MySqlConnection, Transaction};
 
 use super::{HandlerTx, Outbox, TxOutcome};
 use crate::finish::to_the_end;
-use crate::store::{PooledTx, Store};
+use crate::store::{Draft, PooledTx, Store};
 use crate::wake::Handoff;
 use crate::{Error, Failure};
 
@@ -26,10 +26,10 @@ use crate::{Error, Failure};
 pub struct Tx {
     pooled: PooledTx,
     state: State,
-    /// Of the messages that its commit settles.
+    /// One for each message that its commit marks done. Empty unless a handler began it.
     handler_txs: Vec<Arc<HandlerTx>>,
     pub(super) outbox: Arc<Outbox>,
-    /// Of the messages that are sent in it and name none.
+    /// The tenant for the messages that are sent in it and name none.
     pub(crate) tenant: Option<Vec<u8>>,
     pub(super) handoffs: Vec<Handoff>,
     /// How many messages were sent to each topic.
@@ -40,10 +40,11 @@ pub struct Tx {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
-    /// Seen alive, and not lent out since.
+    /// The server is known to have it open, and the caller has run nothing on it since.
     Alive,
     /// The caller may have swallowed an error that rolled it back.
     Lent,
+    /// It cannot commit, because a send in it failed or was dropped halfway.
     Lost,
 }
 
@@ -112,7 +113,7 @@ impl Tx {
                 return Err(Error::AlreadySettled);
             }
             committed?;
-            self.sent.iter().for_each(|(topic, messages)| self.outbox.count(topic, *messages));
+            self.sent.iter().for_each(|(topic, messages)| self.outbox.note_sent(topic, *messages));
             Handoff::deliver(self.handoffs);
             for hook in self.hooks.into_inner() {
                 if let Err(panic) = AssertUnwindSafe(hook).catch_unwind().await {
@@ -142,10 +143,15 @@ impl Tx {
         to_the_end(self.pooled.rollback()).await
     }
 
-    /// That of the messages that it settles, if they all have the same.
-    pub(super) fn shard_key(&self) -> Option<&Vec<u8>> {
+    /// Gives the transaction's tenant and shard key to the messages that name none. It has a shard key if
+    /// all the messages that it settles have the same one.
+    pub(super) fn fill_in_defaults(&self, drafts: &mut [Draft]) {
         let mut keys = self.handler_txs.iter().map(|it| it.claim.as_ref()?.shard_key.as_ref());
-        keys.next()?.filter(|first| keys.all(|key| key == Some(first)))
+        let shard_key = keys.next().flatten().filter(|first| keys.all(|key| key == Some(first)));
+        for Draft { content, .. } in drafts {
+            content.tenant = content.tenant.take().or_else(|| self.tenant.clone());
+            content.shard_key = content.shard_key.take().or_else(|| shard_key.cloned());
+        }
     }
 
     pub(super) fn is_alive(&self) -> bool {

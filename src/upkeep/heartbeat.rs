@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::consume::Subscriptions;
 use crate::runner::{Runner, Task};
-use crate::store::{self, GroupId, Rivals};
+use crate::store::{self, GroupId, OtherWriters};
 
 /// Since when, and until when, heartbeats have succeeded without a gap.
 #[derive(Debug, Default)]
@@ -47,7 +47,7 @@ pub(super) async fn run(
             changes: subscriptions.consuming(),
             subscriptions: subscriptions.clone(),
             contact: contact.clone(),
-            rivals: Rivals::default(),
+            other_writers: OtherWriters::default(),
             began: Instant::now(),
             application: Handle::current(),
             probe: None,
@@ -88,7 +88,7 @@ struct Heartbeat {
     subscriptions: Arc<Subscriptions>,
     changes: watch::Receiver<bool>,
     contact: Arc<Contact>,
-    rivals: Rivals,
+    other_writers: OtherWriters,
     began: Instant,
     application: Handle,
     /// An empty task on the application's runtime, and when it was spawned.
@@ -121,8 +121,8 @@ impl Task for Heartbeat {
 
         let running = all.iter().map(|it| &it.subscription).filter(|it| !it.stopped.is_cancelled());
         let groups: Vec<GroupId> = running.map(|subscription| subscription.group.id).collect();
-        let beat = instance.store.beat(&groups, stuck_timeout, &mut self.rivals).await;
-        if self.rivals.complaint().is_some() {
+        let beat = instance.store.beat(&groups, stuck_timeout, &mut self.other_writers).await;
+        if self.other_writers.problem().is_some() {
             // Our locks mean nothing on the other server, so claims stop at once.
             instance.renew(self.began);
         }

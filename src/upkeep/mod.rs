@@ -1,11 +1,12 @@
 //! Background work that keeps the queue sound: the heartbeat, the stuck-message reset and the purge.
 
 mod backfill;
+mod groups;
 mod heartbeat;
 mod liveness;
 mod misplaced;
 mod purge;
-mod report;
+mod statistics;
 mod stuck;
 mod thread;
 mod unconsumed;
@@ -77,8 +78,8 @@ pub(crate) fn run(
             let reset = stuck::Reset::new(subscriptions.clone(), contact);
             loops.spawn(repeat(&instance, "stuck-message reset", reset));
             loops.spawn(repeat(&instance, "watchdog", watchdog::Watchdog(subscriptions.clone())));
-            loops.spawn(repeat(&instance, "statistics", report::Statistics(instance.clone())));
-            loops.spawn(repeat(&instance, "groups", report::Groups(subscriptions.clone())));
+            loops.spawn(repeat(&instance, "statistics", statistics::Statistics(instance.clone())));
+            loops.spawn(repeat(&instance, "groups", groups::Groups(subscriptions.clone())));
             let (scanning, shared) = (instance.clone(), subscriptions.shared.clone());
             loops.spawn(async move {
                 scanning.monitor.runner("scan", "").run(scanning.scan.task(&scanning.store)).await
@@ -95,7 +96,7 @@ pub(crate) fn run(
         let _ = timeout(LAST_BEAT, beating.join_all()).await;
         // With claims left, the heartbeat runs out instead: their handlers may still be at work.
         if consumed && clean {
-            let _ = report::write_tallies(&instance).await;
+            let _ = statistics::write_tallies(&instance).await;
             let _ = instance.store.retire().await;
         }
         instance.store.disconnect().await;

@@ -112,7 +112,7 @@ impl Reset {
             go_on = messages > 0 && more;
         }
         if self.found_culprit {
-            instance.store.acquit_suspects().await?;
+            instance.store.clear_suspects().await?;
             self.found_culprit = false;
         }
         Ok(())

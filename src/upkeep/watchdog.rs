@@ -1,4 +1,5 @@
-//! Stopping calls whose message another instance has taken or an operator has cancelled, or that block their thread for good.
+//! Stopping the calls whose message another instance has taken or an operator has cancelled, and giving
+//! up on those that block their thread.
 
 use std::sync::Arc;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::registry::{Request, Subscriptions};
-use crate::consume::handler::{self, Call, Callback, DeadLetterHandler, Handler};
+use crate::consume::handler::{self, BatchHandler, Callback, DeadLetterHandler, Handler};
 use crate::consume::layered::layered;
 use crate::consume::plan::Plan;
 use crate::consume::rules::policy::Policy;
@@ -286,7 +286,12 @@ impl<T: Decode> SubscribeBuilder<T> {
         (self.subscriptions.instance.clone(), subject, self.timeout)
     }
 
-    async fn start(self, call: Call, batch_size: usize, batch_wait: Duration) -> Result<(), Error> {
+    async fn start(
+        self,
+        call: BatchHandler,
+        batch_size: usize,
+        batch_wait: Duration,
+    ) -> Result<(), Error> {
         let config = &self.subscriptions.instance.config;
         let retry = self.retry.unwrap_or_else(|| config.retry.clone());
         let global = self.limits.group.concurrency.map(|limit| limit as usize);
@@ -299,7 +304,7 @@ impl<T: Decode> SubscribeBuilder<T> {
             move_on: self.move_on,
         };
         let plan = Plan {
-            call: layered(call, self.layers.into()),
+            handler: layered(call, self.layers.into()),
             callback: self.callback,
             concurrency: self.concurrency.or(global).unwrap_or(config.concurrency),
             batch_size,

@@ -278,9 +278,9 @@ impl Store {
             );
             return execute(conn, sql).await.map(drop);
         }
-        let guard = Guard::Caller { alive: true };
+        let guard = Guard::OwnTx { alive: true };
         let sent = match self.insert(conn, guard, &schedule.topic, &firing.drafts, None).await {
-            Ok(stored) => stored.last().map(|(id, _)| format!(", last_id = {id}, skipped = 0")),
+            Ok(stored) => stored.last().map(|it| format!(", last_id = {}, skipped = 0", it.id)),
             Err(Error::Database(error) | Error::TransactionLost(Some(error))) => {
                 return Err(error.into());
             }

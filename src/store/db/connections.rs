@@ -13,8 +13,9 @@ use sqlx::{ConnectOptions, Connection, MySqlConnection, MySqlPool};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
-use super::idle::{History, Idle, Stock};
-use super::sharing::{Host, Kind, Sharing};
+use super::idle::{Idle, Stock, Usage};
+use super::random::random_id;
+use super::sharing::{Host, Purpose, Sharing};
 use crate::store::Result;
 use crate::store::error::{Error, within};
 use crate::store::server::Server;
@@ -90,7 +91,7 @@ impl Connections {
         server: &Server,
         stuck_timeout: Duration,
         sharing: Option<&Arc<Sharing>>,
-        kind: Kind,
+        purpose: Purpose,
         count: usize,
     ) -> Self {
         // Short, so that a frozen or vanished host keeps no locks.
@@ -98,7 +99,7 @@ impl Connections {
         // A session on Vitess is set up for one shard.
         let sharing = sharing.filter(|_| server.vitess.is_none());
         let shared = Shared {
-            id: super::random_id(),
+            id: random_id(),
             pool: pool.clone(),
             sharing: sharing.cloned(),
             host: sharing.map(|sharing| sharing.host(pool)),
@@ -109,26 +110,26 @@ impl Connections {
             distrusted: Mutex::default(),
         };
         let deadline = (stuck_timeout / 2).clamp(Duration::from_secs(5), Duration::from_secs(60));
-        Self::of(Arc::new(shared), Some(kind), count, deadline)
+        Self::of(Arc::new(shared), Some(purpose), count, deadline)
     }
 
-    /// One more connection, with a deadline of its own. With no kind, no other database shares it.
-    pub(crate) fn sibling(&self, kind: Option<Kind>, deadline: Duration) -> Self {
-        Self::of(self.shared.clone(), kind, 1, deadline)
+    /// One more connection, with a deadline of its own. With no purpose, no other database shares it.
+    pub(crate) fn sibling(&self, purpose: Option<Purpose>, deadline: Duration) -> Self {
+        Self::of(self.shared.clone(), purpose, 1, deadline)
     }
 
     /// More connections, for work that must not take these.
-    pub(crate) fn further(&self, kind: Kind, count: usize) -> Self {
-        Self::of(self.shared.clone(), Some(kind), count, self.deadline)
+    pub(crate) fn further(&self, purpose: Purpose, count: usize) -> Self {
+        Self::of(self.shared.clone(), Some(purpose), count, self.deadline)
     }
 
-    fn of(shared: Arc<Shared>, kind: Option<Kind>, count: usize, deadline: Duration) -> Self {
-        let common = shared.sharing.as_ref().zip(kind);
-        let common = common.map(|(all, kind)| {
+    fn of(shared: Arc<Shared>, purpose: Option<Purpose>, count: usize, deadline: Duration) -> Self {
+        let common = shared.sharing.as_ref().zip(purpose);
+        let common = common.map(|(all, purpose)| {
             all.stock(
                 &shared.pool,
                 shared.session.as_deref().unwrap_or_default(),
-                kind,
+                purpose,
                 shared.max_idle,
             )
         });
@@ -177,10 +178,10 @@ impl Connections {
         let (_permits, began) = (self.permits().await, Instant::now());
         // Boxed, or the futures of users' programs would nest past the compiler's limit.
         let work = Box::pin(within(self.deadline, async {
-            let (conn, history) = self.connection().await?;
+            let (conn, usage) = self.connection().await?;
             let mut conn = Conn(conn, []);
             let value = work(&mut conn).await?;
-            self.stock.put(conn.0, History { uses: history.uses.saturating_add(1), ..history });
+            self.stock.put(conn.0, Usage { uses: usage.uses.saturating_add(1), ..usage });
             Ok::<T, Error>(value)
         }));
         // One slow statement is no outage. It is one if the server does not answer a ping either.
@@ -234,30 +235,30 @@ impl Connections {
         self.run(work).await
     }
 
-    async fn connection(&self) -> Result<(MySqlConnection, History)> {
+    async fn connection(&self) -> Result<(MySqlConnection, Usage)> {
         let (user, distrusted) = (Some(self.shared.id), self.shared.distrusted());
         match self.stock.take(self.shared.id, distrusted) {
-            Some(idle) if idle.history.user == user => Ok((idle.conn, idle.history)),
+            Some(idle) if idle.usage.user == user => Ok((idle.conn, idle.usage)),
             Some(idle) => self.switch(idle).await,
             None => {
-                let history = History { opened: Instant::now(), user, uses: 0 };
+                let usage = Usage { opened: Instant::now(), user, uses: 0 };
                 let mut session = self.shared.session.clone().map_err(Error::Refused)?;
                 session.extend(self.shared.is_vitess.then(own_results_sql));
                 let mut conn = connect(&self.shared.pool).await?;
                 execute(&mut conn, session).await?;
-                Ok((conn, history))
+                Ok((conn, usage))
             }
         }
     }
 
     /// Takes over another database's connection.
-    async fn switch(&self, idle: Idle) -> Result<(MySqlConnection, History)> {
-        let Idle { mut conn, history, .. } = idle;
+    async fn switch(&self, idle: Idle) -> Result<(MySqlConnection, Usage)> {
+        let Idle { mut conn, usage, .. } = idle;
         // A prepared statement would go on using the database that it was prepared in.
         conn.clear_cached_statements().await?;
         let name =
             self.shared.pool.connect_options().get_database().map(|it| it.replace('`', "``"));
-        let user = |user| History { user, uses: 0, ..history };
+        let user = |user| Usage { user, uses: 0, ..usage };
         match execute(&mut conn, format!("USE `{}`", name.unwrap_or_default())).await {
             Ok(_) => Ok((conn, user(Some(self.shared.id)))),
             Err(error) if error.is_disconnect() => Err(error),
@@ -271,7 +272,7 @@ impl Connections {
 
     /// Those that another database has used since are left to that one.
     pub(crate) async fn close_idle(&self) {
-        self.stock.close(|idle| idle.history.user.is_none_or(|user| user == self.shared.id)).await;
+        self.stock.close(|idle| idle.usage.user.is_none_or(|user| user == self.shared.id)).await;
     }
 }
 

@@ -16,6 +16,7 @@ use crate::store::error::within;
 const BUSY_USES: u32 = 16;
 const BUSY_WITHIN: Duration = Duration::from_millis(50);
 
+/// A small pool of our own connections.
 #[derive(Debug)]
 pub(super) struct Stock {
     idle: Mutex<Vec<Idle>>,
@@ -30,12 +31,12 @@ pub(super) struct Stock {
 #[derive(Debug)]
 pub(super) struct Idle {
     pub(super) conn: MySqlConnection,
-    pub(super) history: History,
+    pub(super) usage: Usage,
     since: Instant,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct History {
+pub(super) struct Usage {
     pub(super) opened: Instant,
     /// Whose database it is in, if that is certain, and how often that one has used it in a row.
     pub(super) user: Option<u64>,
@@ -55,11 +56,12 @@ impl Stock {
         stock
     }
 
-    /// For the holder of a permit. With `None` there is room for it to open a connection.
+    /// Finds a connection for the holder of a permit: one of its own database, or else another's. With `None`
+    /// it may open one. Those that were opened before `distrusted` may lead to a former primary.
     pub(super) fn take(&self, user: u64, distrusted: Option<Instant>) -> Option<Idle> {
-        let trusted = |it: &Idle| distrusted.is_none_or(|at| it.history.opened > at);
-        let own = |it: &Idle| it.history.user == Some(user);
-        let busy = |it: &Idle| it.history.uses >= BUSY_USES && it.since.elapsed() < BUSY_WITHIN;
+        let trusted = |it: &Idle| distrusted.is_none_or(|at| it.usage.opened > at);
+        let own = |it: &Idle| it.usage.user == Some(user);
+        let busy = |it: &Idle| it.usage.uses >= BUSY_USES && it.since.elapsed() < BUSY_WITHIN;
         let mut idle = self.idle.lock();
         idle.retain(|it| it.since.elapsed() < self.max_idle * 3 / 2 && (trusted(it) || !own(it)));
         let full = idle.len() > self.permits.available_permits();
@@ -69,8 +71,8 @@ impl Stock {
         Some(idle.remove(place)).filter(trusted)
     }
 
-    pub(super) fn put(&self, conn: MySqlConnection, history: History) {
-        self.idle.lock().push(Idle { conn, history, since: Instant::now() });
+    pub(super) fn put(&self, conn: MySqlConnection, usage: Usage) {
+        self.idle.lock().push(Idle { conn, usage, since: Instant::now() });
     }
 
     /// Says goodbye, or the server would log each as an aborted connection.

@@ -4,6 +4,8 @@ pub(super) mod autocommit;
 pub(super) mod connections;
 mod idle;
 pub(super) mod pooled_tx;
+pub(super) mod random;
+mod rollback;
 pub(super) mod server;
 pub(super) mod sharing;
 pub(super) mod spares;
@@ -21,8 +23,9 @@ use super::dedup::peek::Peeks;
 use super::{Result, error, schema};
 use autocommit::Autocommit;
 use connections::Connections;
+use random::random_id;
 use server::Server;
-use sharing::{Kind, Sharing};
+use sharing::{Purpose, Sharing};
 
 /// Shared by claims, settles, the scan and upkeep. The heartbeat has one more to itself.
 const WORK_CONNECTIONS: usize = 5;
@@ -51,11 +54,6 @@ pub(crate) struct Store {
     trying_autocommit: tokio::sync::Mutex<()>,
 }
 
-/// 62 random bits. Other languages' drivers are happier below 2^63.
-pub(crate) fn random_id() -> u64 {
-    uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 2)
-}
-
 impl Store {
     /// Refuses a server or schema on which a promise would not hold.
     pub(crate) async fn open(
@@ -64,17 +62,17 @@ impl Store {
         sharing: Option<&Arc<Sharing>>,
     ) -> Result<Self, crate::Error> {
         let server = schema::check(&pool).await?;
-        let new = |patience, kind, count| {
-            Connections::new(&pool, &server, patience, sharing, kind, count)
+        let new = |patience, purpose, count| {
+            Connections::new(&pool, &server, patience, sharing, purpose, count)
         };
-        let work = new(stuck_timeout, Kind::Work, WORK_CONNECTIONS);
+        let work = new(stuck_timeout, Purpose::Work, WORK_CONNECTIONS);
         let beat_deadline = (stuck_timeout / 3).max(Duration::from_secs(1));
-        let heartbeat = work.sibling(Some(Kind::Heartbeat), beat_deadline);
-        let admin = new(ADMIN_PATIENCE, Kind::Admin, ADMIN_CONNECTIONS);
+        let heartbeat = work.sibling(Some(Purpose::Heartbeat), beat_deadline);
+        let admin = new(ADMIN_PATIENCE, Purpose::Admin, ADMIN_CONNECTIONS);
         let store = Self {
             instance: random_id(),
             admin,
-            publishing: work.further(Kind::Publishing, PUBLISHERS),
+            publishing: work.further(Purpose::Publishing, PUBLISHERS),
             peeks: Peeks::new(&work),
             pool,
             server,

@@ -1,20 +1,18 @@
-//! A transaction on a connection from the application's pool, which always goes back clean.
+//! A transaction on a connection from the application's pool: beginning it, and its commit.
 
 use std::ops::{Deref, DerefMut};
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
 use sqlx::mysql::MySqlTransactionManager as Manager;
 use sqlx::pool::PoolConnection;
-use sqlx::{AssertSqlSafe, Connection, MySql, MySqlConnection, MySqlPool, SqlSafeStr, Transaction};
+use sqlx::{AssertSqlSafe, Connection, MySql, MySqlPool, SqlSafeStr, Transaction};
 use sqlx_core::transaction::TransactionManager;
 
 use super::autocommit::{Autocommit, STILL_OPEN};
-use super::connections::connect;
+use super::rollback::{ROLLBACK_DEADLINE, roll_back};
 use super::spares::{self, LONGEST_LOAN};
-use super::sql::{CALLER_DEADLINE as DEADLINE, NOW, PROBE, execute, fetch_and_last, list};
+use super::sql::{CALLER_DEADLINE as DEADLINE, NOW, PROBE, execute, list};
 use crate::Error;
 use crate::finish::to_the_end;
 use crate::store::error::{NO_SAVEPOINT, within};
@@ -22,13 +20,11 @@ use crate::store::rows::BY_ID;
 use crate::store::state::{CLAIMED, UNDER_WAY};
 use crate::store::{Fence, Result, Store, Transition};
 
-/// How long a dropped transaction's last statement may go on before its connection is closed.
-const ROLLBACK_DEADLINE: Duration = Duration::from_secs(2);
-
 /// A former primary refuses this, before the caller has run anything on it.
 const BEGIN: &str = "START TRANSACTION READ WRITE";
 /// A longer list of ids could exceed the optimizer's memory, and the server would then scan the table.
 const IDS_PER_UPDATE: usize = 1000;
+/// ER_WRONG_VALUE_FOR_VAR, which a commit raises on purpose when its claim is lost.
 const WRONG_VALUE: u16 = 1231;
 /// After a refusal, how long the pool's connections are tested before use.
 const DOUBT: Duration = Duration::from_secs(10);
@@ -52,7 +48,7 @@ pub(crate) struct PooledTx {
     /// Taken only by what consumes it.
     tx: Option<Inner>,
     pool: MySqlPool,
-    /// Statements to commit under the claim, which then goes on. A workflow records its steps so.
+    /// If set, the commit also runs these statements, and leaves the message running. For a workflow's steps.
     pub(crate) keeping_claim: Option<String>,
     /// What its commit settles.
     claims: Vec<TxClaim>,
@@ -224,66 +220,6 @@ impl Drop for PooledTx {
             runtime.spawn(roll_back(tx, self.pool.clone(), self.autocommit, ROLLBACK_DEADLINE));
         }
     }
-}
-
-/// A query that was dropped midway can leave replies unread, and sqlx would then hang or hand them
-/// to the next user. So the connection has to echo a number, or it is closed.
-async fn roll_back(
-    mut tx: Inner,
-    pool: MySqlPool,
-    autocommit: Autocommit,
-    deadline: Duration,
-) -> Result<()> {
-    let asked = i64::from(fastrand::u32(1..));
-    let restore = if autocommit == Autocommit::OffInline { "SET autocommit = 1;" } else { "" };
-    // A reader such as Aurora's lets a transaction begin and refuses its writes. It echoes wrongly.
-    let sql = format!("ROLLBACK; {restore} SELECT {asked} + @@innodb_read_only");
-    let echo = async {
-        let (_, echo) = match fetch_and_last::<i64>(&mut tx, &sql).await {
-            // The error of a dropped query, which sqlx reports without having sent ours.
-            Err(error) if error.number().is_some() => fetch_and_last(&mut tx, &sql).await,
-            result => result,
-        }?;
-        if echo == asked && autocommit == Autocommit::OffLeading {
-            execute(&mut tx, "SET autocommit = 1").await?;
-        }
-        Result::<i64>::Ok(echo)
-    };
-    let echo = AssertUnwindSafe(within(deadline, echo)).catch_unwind();
-    let result = match echo.await {
-        Ok(Ok(echo)) if echo == asked => return Ok(()),
-        Ok(Err(error)) => Err(error),
-        _ => Ok(()),
-    };
-    tokio::spawn(discard(tx, pool));
-    result
-}
-
-/// A sqlx transaction does not give up its connection, except in exchange for another. It gets one
-/// that the server has hung up on, which the pool then throws away.
-async fn discard(mut tx: Inner, pool: MySqlPool) {
-    while !pool.is_closed() {
-        let spare = within(ROLLBACK_DEADLINE * 5, async {
-            let mut spare = connect(&pool).await?;
-            match execute(&mut spare, "ROLLBACK RELEASE").await {
-                // Galera hangs up before it answers.
-                Err(error) if !error.is_disconnect() => spoil(&mut spare).await.map(|()| spare),
-                _ => Ok(spare),
-            }
-        });
-        match spare.await {
-            Ok(spare) => return *tx = spare,
-            Err(_) => tokio::time::sleep(Duration::from_millis(250)).await,
-        }
-    }
-}
-
-/// For Vitess, which cannot be asked to hang up. The pool also throws a connection away if its last
-/// rollback fails, as one does to a savepoint that is gone.
-async fn spoil(conn: &mut MySqlConnection) -> Result<()> {
-    Manager::begin(conn, None).await?;
-    Manager::begin(conn, None).await?;
-    execute(conn, "ROLLBACK").await.map(drop)
 }
 
 impl Deref for PooledTx {

@@ -12,19 +12,19 @@ use tokio::time::{Instant, timeout};
 
 use super::idle::Stock;
 
-/// Two of each [`Kind`], so that one database can never hold all of a kind.
+/// Two for each [`Purpose`], so that one database can never hold all of those.
 pub(crate) const LEAST_CONNECTIONS: usize = 10;
 pub(crate) const DEFAULT_CONNECTIONS: usize = 24;
 const OPENING_AT_ONCE: usize = 4;
-/// One that takes longer gives up its turn, and goes on.
+/// A queue that takes longer than this to open lets the next one begin beside it.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 /// One database that keeps failing costs the others their connections no more often than this.
 const DISTRUST_EVERY: Duration = Duration::from_secs(10);
 
-/// Each has connections of its own, because a call of one kind may wait for a call of another.
+/// Each has connections of its own, because a call for one purpose may wait for a call for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Kind {
+pub(crate) enum Purpose {
     Work,
     Heartbeat,
     Publishing,
@@ -47,7 +47,7 @@ struct Login {
 pub(crate) struct Sharing {
     /// For each login.
     connections: usize,
-    stocks: Mutex<HashMap<(Login, Kind), Weak<Stock>>>,
+    stocks: Mutex<HashMap<(Login, Purpose), Weak<Stock>>>,
     hosts: Mutex<HashMap<(String, u16), Arc<Host>>>,
 }
 
@@ -80,7 +80,7 @@ impl Sharing {
         &self,
         pool: &MySqlPool,
         session: &str,
-        kind: Kind,
+        purpose: Purpose,
         max_idle: Duration,
     ) -> Arc<Stock> {
         let options = pool.connect_options();
@@ -93,9 +93,9 @@ impl Sharing {
             session: session.into(),
         };
         let lesser = (self.connections / 8).max(2);
-        let limit = if kind == Kind::Work { self.connections - 4 * lesser } else { lesser };
+        let limit = if purpose == Purpose::Work { self.connections - 4 * lesser } else { lesser };
         let mut stocks = self.stocks.lock();
-        let known = stocks.entry((login, kind)).or_default();
+        let known = stocks.entry((login, purpose)).or_default();
         let stock = known.upgrade().unwrap_or_else(|| Stock::new(limit, max_idle));
         *known = Arc::downgrade(&stock);
         stock

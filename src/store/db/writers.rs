@@ -21,7 +21,7 @@ const CURE: &str = "point every instance at one writable server";
 /// Together a little longer than the default time between heartbeats.
 const LOOKS: u32 = 35;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
-/// A rival that has noticed us beats far more often than this.
+/// An instance on another server that has noticed us beats far more often than this.
 const SILENT_AFTER: Duration = Duration::from_secs(5);
 const SAMPLED_CONNECTIONS: usize = 4;
 
@@ -43,9 +43,9 @@ fn on_writer(select: &str) -> String {
 ///
 /// A failover leaves such heartbeats behind too, but nobody renews them.
 #[derive(Debug, Default)]
-pub(crate) struct Rivals(HashMap<(u64, String), (i64, Option<Instant>)>);
+pub(crate) struct OtherWriters(HashMap<(u64, String), (i64, Option<Instant>)>);
 
-impl Rivals {
+impl OtherWriters {
     /// Takes the rows of [`elsewhere`].
     pub(crate) fn observe(&mut self, rows: &[MySqlRow]) -> Result<()> {
         let mut seen = HashMap::new();
@@ -62,7 +62,7 @@ impl Rivals {
     }
 
     /// Says so, if a second server takes writes.
-    pub(crate) fn complaint(&self) -> Option<String> {
+    pub(crate) fn problem(&self) -> Option<String> {
         let is_recent = |moved: Instant| moved.elapsed() < SILENT_AFTER;
         let ((_, server), _) =
             self.0.iter().find(|(_, (_, moved))| moved.is_some_and(is_recent))?;
@@ -75,15 +75,15 @@ impl Store {
         if self.server.is_galera {
             self.check_balancer().await?;
         }
-        let mut rivals = Rivals::default();
+        let mut other_writers = OtherWriters::default();
         for _ in 0..LOOKS {
-            rivals.observe(
+            other_writers.observe(
                 &self.work.insist(|conn| Box::pin(fetch(conn, on_writer(&elsewhere())))).await?,
             )?;
-            if let Some(complaint) = rivals.complaint() {
-                return Err(Error::Unsupported(complaint));
+            if let Some(problem) = other_writers.problem() {
+                return Err(Error::Unsupported(problem));
             }
-            if rivals.0.is_empty() {
+            if other_writers.0.is_empty() {
                 break;
             }
             sleep(BETWEEN_LOOKS).await;

@@ -7,7 +7,7 @@ use sqlx::MySqlConnection;
 use sqlx::mysql::MySqlRow;
 
 use super::holders::{self, Hold, KEYS_PER_STATEMENT};
-use super::verdict::{Arrival, Holder, Unstarted, Verdict, decide};
+use super::rules::{Candidate, Decision, Holder, Unstarted, decide};
 use super::{key_rows, take_over};
 use crate::records::FailureKind;
 use crate::store::message::Listed;
@@ -43,26 +43,26 @@ pub(in crate::store) async fn admit(
         .filter(|(_, row)| row.group == GroupId::NONE && !row.content.marks.has(Marks::ADMITTED))
         .filter(|(_, row)| row.content.dedup_key.as_ref().is_some_and(|key| !key.is_empty()))
         .collect();
-    let arrivals = arrivals(conn, listed.keys().copied().collect()).await?;
-    let by_key = Vec::from_iter(arrivals.chunk_by(|a, b| a.key == b.key));
+    let candidates = candidates(conn, listed.keys().copied().collect()).await?;
+    let by_key = Vec::from_iter(candidates.chunk_by(|a, b| a.key == b.key));
     let holders = lock_holders(conn, topic, by_key.iter().map(|it| &*it[0].key).collect()).await?;
-    let is_cut = |it: &Arrival| listed.get(&it.row).map(|row| row.sort_key) == cut;
-    let verdicts = (by_key.iter().zip(&holders))
+    let is_cut = |it: &Candidate| listed.get(&it.row).map(|row| row.sort_key) == cut;
+    let decisions = (by_key.iter().zip(&holders))
         .map(|(all, holder)| decide(all, holder.as_ref(), groups, is_cut(&all[0])));
-    let mut verdicts: Vec<Verdict> = verdicts.collect();
+    let mut decisions: Vec<Decision> = decisions.collect();
 
-    let takers = verdicts.iter().zip(&holders).filter(|(verdict, _)| verdict.takes_key);
-    let takers = takers.filter_map(|(verdict, holder)| {
-        Some((verdict.admitted.as_ref()?, holder.as_ref().map(|holder| holder.id)))
+    let takers = decisions.iter().zip(&holders).filter(|(decision, _)| decision.takes_key);
+    let takers = takers.filter_map(|(decision, holder)| {
+        Some((decision.admitted.as_ref()?, holder.as_ref().map(|holder| holder.id)))
     });
     let taken = take(conn, topic, &Vec::from_iter(takers)).await?;
-    verdicts.retain(|it| {
+    decisions.retain(|it| {
         !it.takes_key || it.admitted.as_ref().is_some_and(|it| taken.contains(&it.row.id))
     });
-    write(conn, &verdicts).await?;
+    write(conn, &decisions).await?;
 
     let mut admission = Admission::default();
-    for Verdict { admitted, only_for, closed, .. } in verdicts {
+    for Decision { admitted, only_for, closed, .. } in decisions {
         admission.closed.extend(closed.iter().map(|(row, ..)| *row));
         if let Some(admitted) = admitted
             && let Some(row) = listed.remove(&admitted.row)
@@ -85,18 +85,18 @@ fn due_by(row: &MySqlRow) -> Result<Option<Micros>> {
 }
 
 /// In the order of keys and ids, with the marks that they will have.
-async fn arrivals(conn: &mut MySqlConnection, ids: Vec<RowId>) -> Result<Vec<Arrival>> {
+async fn candidates(conn: &mut MySqlConnection, ids: Vec<RowId>) -> Result<Vec<Candidate>> {
     let columns = format!(
         "dedup_key, dedup_until, marks, {EXPIRED} AS expired, {} AS sent, {}",
         micros("created_at"),
         due_by_column()
     );
-    let mut arrivals = Vec::new();
+    let mut candidates = Vec::new();
     for row in rows::read(conn, &columns, ids, "").await? {
         let until = text(&row, "dedup_until")?;
         let asked = Marks::DEDUP_UNTIL.into_iter().find(|(name, _)| *name == until);
         let marks = Marks(get(&row, "marks")?) | asked.unwrap_or_default().1 | Marks::ADMITTED;
-        arrivals.push(Arrival {
+        candidates.push(Candidate {
             row: RowId::read(&row)?,
             key: get(&row, "dedup_key")?,
             marks,
@@ -105,12 +105,12 @@ async fn arrivals(conn: &mut MySqlConnection, ids: Vec<RowId>) -> Result<Vec<Arr
             lapsed: marks.has(Marks::FREES_KEY) && get(&row, "expired")?,
         });
     }
-    arrivals.sort_unstable_by(|a, b| (&a.key, a.row.id).cmp(&(&b.key, b.row.id)));
-    Ok(arrivals)
+    candidates.sort_unstable_by(|a, b| (&a.key, a.row.id).cmp(&(&b.key, b.row.id)));
+    Ok(candidates)
 }
 
 /// The holder of each key. A row that is locked here starts only after our commit, and so after the
-/// commits of all the arrivals.
+/// commits of all the candidates.
 async fn lock_holders(
     conn: &mut MySqlConnection,
     topic: &str,
@@ -164,14 +164,14 @@ async fn lock_holders(
 async fn take(
     conn: &mut MySqlConnection,
     topic: &str,
-    takers: &[(&Arrival, Option<u64>)],
+    takers: &[(&Candidate, Option<u64>)],
 ) -> Result<HashSet<u64>> {
     let (mut taken, topic_sql) = (HashSet::new(), literal(topic));
     let mut parts = Vec::from_iter(takers.chunks(KEYS_PER_STATEMENT / 2).rev());
     while let Some(part) = parts.pop() {
         let keys = key_rows(topic, part.iter().map(|(it, _)| &*it.key));
         let row =
-            |(it, _): &(&Arrival, _)| format!("({topic_sql},{},{})", literal(&it.key), it.row.id);
+            |(it, _): &(&Candidate, _)| format!("({topic_sql},{},{})", literal(&it.key), it.row.id);
         let sql = format!(
             "SELECT message_id {keys} FOR UPDATE NOWAIT;
             INSERT INTO mq_dedup (topic, dedup_key, message_id) VALUES {rows}{take_over};
@@ -199,9 +199,9 @@ async fn take(
     Ok(taken)
 }
 
-async fn write(conn: &mut MySqlConnection, verdicts: &[Verdict]) -> Result<()> {
+async fn write(conn: &mut MySqlConnection, decisions: &[Decision]) -> Result<()> {
     let mut closed = HashMap::<FailureKind, Vec<_>>::new();
-    for (row, reason, winner) in verdicts.iter().flat_map(|it| &it.closed) {
+    for (row, reason, winner) in decisions.iter().flat_map(|it| &it.closed) {
         closed.entry(*reason).or_default().push((row.id, row.copy, *winner));
     }
     for (reason, rows) in closed {
@@ -223,11 +223,11 @@ async fn write(conn: &mut MySqlConnection, verdicts: &[Verdict]) -> Result<()> {
         with_json(conn, sql, rows).await?;
     }
 
-    let carried = Vec::from_iter(verdicts.iter().filter_map(|it| it.carried.as_ref()));
+    let carried = Vec::from_iter(decisions.iter().filter_map(|it| it.carried.as_ref()));
     rows::update(conn, &set_due_by(&carried), carried.iter().map(|it| it.row)).await?;
-    let mut admitted = BTreeMap::<u8, Vec<&Arrival>>::new();
-    for arrival in verdicts.iter().filter_map(|it| it.admitted.as_ref()) {
-        admitted.entry(arrival.marks.0).or_default().push(arrival);
+    let mut admitted = BTreeMap::<u8, Vec<&Candidate>>::new();
+    for candidate in decisions.iter().filter_map(|it| it.admitted.as_ref()) {
+        admitted.entry(candidate.marks.0).or_default().push(candidate);
     }
     for (marks, all) in admitted {
         // Not LEAST, which fails on a date that does not exist.
@@ -241,8 +241,8 @@ async fn write(conn: &mut MySqlConnection, verdicts: &[Verdict]) -> Result<()> {
     Ok(())
 }
 
-fn set_due_by(all: &[&Arrival]) -> String {
-    let case = |it: &&Arrival| {
+fn set_due_by(all: &[&Candidate]) -> String {
+    let case = |it: &&Candidate| {
         Some(format!("WHEN {} THEN TIMESTAMP'{}'", it.row.id, datetime(it.due_by?)))
     };
     match join(all.iter().filter_map(case), " ") {

@@ -8,8 +8,8 @@ pub(super) mod admit;
 pub(super) mod free;
 pub(super) mod holders;
 pub(super) mod peek;
+mod rules;
 pub(super) mod take;
-mod verdict;
 
 use crate::store::sql::{list, literal};
 

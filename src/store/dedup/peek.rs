@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 use super::holders::{self, Asked, KeyState};
 use crate::store::connections::Connections;
-use crate::store::db::sharing::Kind;
+use crate::store::db::sharing::Purpose;
 
 const DEADLINE: Duration = Duration::from_secs(5);
 
@@ -27,7 +27,7 @@ pub(crate) struct Peeks {
 impl Peeks {
     pub(in crate::store) fn new(work: &Connections) -> Arc<Self> {
         let (questions, turn) = Default::default();
-        Arc::new(Self { connection: work.sibling(Some(Kind::Peeks), DEADLINE), questions, turn })
+        Arc::new(Self { connection: work.sibling(Some(Purpose::Peeks), DEADLINE), questions, turn })
     }
 
     /// The committed state of each key. It is empty after a failure, and the sender's `INSERT` then finds out.

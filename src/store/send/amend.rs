@@ -62,7 +62,7 @@ impl Store {
         due: Option<Due>,
     ) -> Result<Amended, Error> {
         probe(conn, 1).await?;
-        let (candidates, mut outcome) = self.peek(topic, which, due.is_none()).await?;
+        let (candidates, mut outcome) = self.find_amendable(topic, which, due.is_none()).await?;
         for (id, candidate) in candidates {
             let result = within(DEADLINE, self.amend_row(conn, id, candidate, due)).await;
             match self.finish_write(conn, result).await? {
@@ -110,7 +110,7 @@ impl Store {
     /// The rows that may be amendable, and the outcome if none is. Locking a row that is not there
     /// would lock a gap against other senders, so this looks first, on a connection of ours: at what
     /// is committed, and then at what is not, which includes the caller's own sends.
-    async fn peek(
+    async fn find_amendable(
         &self,
         topic: &str,
         which: &Which,

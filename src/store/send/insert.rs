@@ -16,17 +16,25 @@ use crate::store::vitess::{check_single_shard, left_its_shard};
 use crate::store::{Draft, Due, Marks, Result, Store};
 use crate::{Error, Priority};
 
-/// A message's id, and whether that message was there before.
-pub(crate) type Stored = (u64, bool);
+/// What a send stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Sent {
+    /// The message's id, which every group's delivery shows.
+    pub id: u64,
+    /// The deduplication key was taken, so nothing was stored and `id` is the first message's.
+    pub duplicate: bool,
+}
 
 /// What keeps half of a send from being committed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Guard {
     /// Our own transaction, which refuses to commit after a send that did not finish.
-    Caller {
+    OwnTx {
         /// Nothing has run on it since it was last seen alive.
         alive: bool,
     },
+    /// The application's own transaction, in which a send of several statements is undone by a savepoint.
     Savepoint,
 }
 
@@ -38,19 +46,20 @@ impl Store {
         topic: &str,
         drafts: &[Draft],
         nonce: Option<u64>,
-    ) -> Result<Vec<Stored>, Error> {
+    ) -> Result<Vec<Sent>, Error> {
         let id_step = match (guard, drafts) {
             _ if self.spans_shards() => {
                 probe(conn, 1).await?;
                 check_single_shard(conn).await.map(|()| 1)?
             }
-            (Guard::Caller { alive: true }, [_]) => 1,
+            (Guard::OwnTx { alive: true }, [_]) => 1,
             _ => probe(conn, drafts.len()).await?,
         };
         let ours = guard != Guard::Savepoint;
         // A transaction that was begun by hand cannot undo half of a send.
-        let spills = ours || conn.is_in_transaction();
-        let send = Insert { store: self, address: &|_| Address { topic, nonce }, id_step, spills };
+        let stores_apart = ours || conn.is_in_transaction();
+        let send =
+            Insert { store: self, address: &|_| Address { topic, nonce }, id_step, stores_apart };
         let keyed = drafts.iter().any(|draft| draft.key_to_take().is_some());
         let one_statement =
             drafts.len() <= 1 && !keyed && drafts.iter().all(|draft| send.apart(draft).is_none());
@@ -138,19 +147,19 @@ pub(super) struct Insert<'a> {
     pub(super) address: &'a (dyn Fn(usize) -> Address<'a> + Sync),
     pub(super) id_step: u64,
     /// Large payloads go into their own table.
-    pub(super) spills: bool,
+    pub(super) stores_apart: bool,
 }
 
 impl Insert<'_> {
     fn apart(&self, draft: &Draft) -> Option<u32> {
-        payloads::apart(draft.content.payload.len()).filter(|_| self.spills && !draft.one_row)
+        payloads::apart(draft.content.payload.len()).filter(|_| self.stores_apart && !draft.one_row)
     }
 
     pub(super) async fn all(
         &self,
         conn: &mut MySqlConnection,
         drafts: &[Draft],
-    ) -> Result<Vec<Stored>> {
+    ) -> Result<Vec<Sent>> {
         let max_bytes = self.store.server.batch_bytes();
         let keys = drafts.iter().enumerate().filter_map(|(index, draft)| {
             Some(Wanted::new((self.address)(index).topic, draft.key_to_take()?, index))
@@ -164,10 +173,11 @@ impl Insert<'_> {
             within(DEADLINE, self.store.take_keys(conn, &mut wanted[part])).await?;
         }
 
-        let mut stored: Vec<Stored> = ids.iter().map(|id| (*id, false)).collect();
+        let mut stored: Vec<Sent> = ids.iter().map(|&id| Sent { id, duplicate: false }).collect();
         let mut kept = vec![true; ids.len()];
         for Wanted { index, id, first, dropped, .. } in wanted {
-            (stored[index], kept[index]) = ((first.unwrap_or(id), first.is_some()), !dropped);
+            stored[index] = Sent { id: first.unwrap_or(id), duplicate: first.is_some() };
+            kept[index] = !dropped;
         }
         let large = (0..ids.len()).filter(|&at| kept[at] && self.apart(&drafts[at]).is_some());
         let large: Vec<(u64, &[u8])> =

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::insert::{Address, Insert, Stored};
+use super::insert::{Address, Insert, Sent};
 use crate::store::sql::{execute, fetch_and_last};
 use crate::store::{Draft, Error, Result, Store};
 
@@ -21,14 +21,14 @@ impl Store {
         &self,
         addresses: &[Address<'_>],
         drafts: &[Draft],
-    ) -> Result<Vec<Stored>, Unpublished> {
+    ) -> Result<Vec<Sent>, Unpublished> {
         let committing = &AtomicBool::new(false);
         let work = self.publishing.run(|conn| {
             Box::pin(async move {
                 let begin = "START TRANSACTION READ WRITE; SELECT @@auto_increment_increment";
                 let id_step = fetch_and_last(conn, begin).await?.1;
                 let address = &|index: usize| addresses[index];
-                let insert = Insert { store: self, address, id_step, spills: true };
+                let insert = Insert { store: self, address, id_step, stores_apart: true };
                 let stored = insert.all(conn, drafts).await?;
                 committing.store(true, Relaxed);
                 execute(conn, "/* mq:publish */ COMMIT").await.map(|_| stored)

@@ -1,6 +1,8 @@
 //! The statements behind heartbeats, recovery and the purge.
 
 mod bridged;
-pub(super) mod instances;
+mod instances;
 mod misplaced;
 pub(super) mod purge;
+pub(super) mod recovery;
+pub(super) mod statistics;

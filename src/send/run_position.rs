@@ -1,10 +1,11 @@
-//! A message's place in a run of its ordering key, and how far that run has come.
+//! A message's position in an ordered run, and how far that run has come. Such a run is several messages
+//! of one ordering key in one batch.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct RunPosition {
     run: Arc<Run>,
     index: usize,
 }
@@ -17,8 +18,8 @@ struct Run {
     end: AtomicUsize,
 }
 
-impl Place {
-    /// The places of one run of so many messages.
+impl RunPosition {
+    /// The positions in one run of so many messages.
     pub(crate) fn all(messages: usize) -> impl Iterator<Item = Self> {
         let run = Arc::new(Run { committed: 0.into(), end: messages.saturating_sub(1).into() });
         (0..messages).map(move |index| Self { run: run.clone(), index })
@@ -41,13 +42,13 @@ impl Place {
         self.run.committed.fetch_max(self.index + 1, SeqCst);
     }
 
-    /// Whether these distinct places go on, in each of their runs, from where its commits have ended.
-    pub(super) fn are_next<'a>(places: impl Iterator<Item = &'a Self>) -> bool {
-        let mut places: Vec<&Self> = places.collect();
-        places.sort_unstable_by_key(|it| (Arc::as_ptr(&it.run), it.index));
-        places.chunk_by(|a, b| Arc::ptr_eq(&a.run, &b.run)).all(|run| {
+    /// Whether these distinct positions go on, in each of their runs, from where its commits have ended.
+    pub(super) fn are_next<'a>(positions: impl Iterator<Item = &'a Self>) -> bool {
+        let mut positions: Vec<&Self> = positions.collect();
+        positions.sort_unstable_by_key(|it| (Arc::as_ptr(&it.run), it.index));
+        positions.chunk_by(|a, b| Arc::ptr_eq(&a.run, &b.run)).all(|run| {
             let next = run[0].run.committed.load(SeqCst)..;
-            next.zip(run).all(|(index, place)| place.index == index)
+            next.zip(run).all(|(index, position)| position.index == index)
         })
     }
 }

@@ -7,20 +7,21 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, oneshot};
 
-use crate::store::{Draft, Store};
+use crate::store::{Draft, Sent, Store};
 
-/// What one line holds, in bytes. Further callers wait.
-pub(super) const LINE_BYTES: u32 = 8 << 20;
+/// What one backlog holds, in bytes. Further callers wait.
+pub(super) const BACKLOG_BYTES: u32 = 8 << 20;
 
 #[derive(Debug)]
-pub(super) struct Publishing {
+pub(crate) struct Publishing {
+    /// Held by the one publish that may use a connection of the pool instead.
     lone: Semaphore,
     /// The second is for messages with a deduplication key, since only those can meet a lock.
-    pub(super) lines: [Line; 2],
+    pub(super) backlogs: [Backlog; 2],
 }
 
 #[derive(Debug)]
-pub(super) struct Line {
+pub(super) struct Backlog {
     pub(super) room: Arc<Semaphore>,
     pub(super) state: Mutex<State>,
 }
@@ -40,8 +41,7 @@ pub(super) struct Caller {
 
 #[derive(Debug)]
 pub(super) enum Reply {
-    /// Its id, and whether it was a duplicate.
-    Sent(u64, bool),
+    Sent(Sent),
     /// It was not stored, and the caller is to send it by itself.
     Alone(Cow<'static, str>, Box<Draft>),
     Unknown(sqlx::Error),
@@ -54,17 +54,17 @@ impl Caller {
 }
 
 impl Publishing {
-    pub(super) fn new() -> Self {
-        let line = || Line {
-            room: Arc::new(Semaphore::new(LINE_BYTES as usize)),
+    pub(crate) fn new() -> Self {
+        let backlog = || Backlog {
+            room: Arc::new(Semaphore::new(BACKLOG_BYTES as usize)),
             state: Mutex::default(),
         };
-        Self { lone: Semaphore::new(1), lines: [line(), line()] }
+        Self { lone: Semaphore::new(1), backlogs: [backlog(), backlog()] }
     }
 
     /// `None` if another publish is under way, or the pool has no connection at hand.
     pub(super) fn lone_turn(&self, store: &Store) -> Option<SemaphorePermit<'_>> {
-        let quiet = self.lines.iter().all(|line| line.state.lock().writers == 0);
+        let quiet = self.backlogs.iter().all(|backlog| backlog.state.lock().writers == 0);
         (quiet && store.pool_has_idle()).then(|| self.lone.try_acquire().ok()).flatten()
     }
 }

@@ -1,12 +1,12 @@
 //! Filling a batch with the messages that wait for its ordering keys, and settling each such run as one.
 
-use super::buffer::Delivery;
+use super::buffer::Buffered;
 use super::claimed::Claim;
 use super::consumer::Consumer;
 use super::plan::Plan;
 use super::rules::policy::CRASHES_TO_SUSPECT;
 use super::unsettled::Unsettled;
-use crate::send::Place;
+use crate::send::RunPosition;
 use crate::store::{Head, Position, Window};
 use crate::wake::BATCH_BYTES;
 
@@ -14,7 +14,7 @@ use crate::wake::BATCH_BYTES;
 const MOST_FOLLOWERS: usize = 10_000;
 
 /// A message that has failed or crashed before runs without followers, so that the one at fault is found.
-fn head(Delivery { claim, row, .. }: &Delivery) -> Option<Head> {
+fn head(Buffered { claim, row, .. }: &Buffered) -> Option<Head> {
     let sound = row.counts.retries == 0 && row.counts.crashes < CRASHES_TO_SUSPECT;
     // An operator can limit a single tenant, and only a claim from a lane checks that.
     let limited = row.counted || row.start_within.is_some();
@@ -26,8 +26,8 @@ fn head(Delivery { claim, row, .. }: &Delivery) -> Option<Head> {
 pub(super) async fn extend(
     consumer: &Consumer,
     plan: &Plan,
-    batch: Vec<Delivery>,
-) -> Vec<Delivery> {
+    batch: Vec<Buffered>,
+) -> Vec<Buffered> {
     let (subscription, heads) =
         (&consumer.subscription, Vec::from_iter(batch.iter().filter_map(head)));
     let rows = plan.batch_size.saturating_sub(batch.len()).min(MOST_FOLLOWERS);
@@ -53,7 +53,7 @@ pub(super) async fn extend(
         // The database's clock when the head was claimed.
         let then = first.row.execute_at.max(first.row.created_at).plus(first.lag);
         let (batch, claimed_at) = (first.claim.batch.clone(), first.claimed_at);
-        let followers = followers.into_iter().map(|row| Delivery {
+        let followers = followers.into_iter().map(|row| Buffered {
             claim: batch.claim(&row),
             lag: then.since(row.execute_at.max(row.created_at)),
             _spent: consumer.shared.ahead.spend(0),
@@ -62,9 +62,11 @@ pub(super) async fn extend(
             claimed_at,
             row,
         });
-        for (mut delivery, place) in [first].into_iter().chain(followers).zip(Place::all(count)) {
-            delivery.claim.place = in_run.then_some(place);
-            extended.push(delivery);
+        for (mut message, position) in
+            [first].into_iter().chain(followers).zip(RunPosition::all(count))
+        {
+            message.claim.position = in_run.then_some(position);
+            extended.push(message);
         }
     }
     extended
@@ -80,7 +82,7 @@ pub(super) struct Fold {
 impl Fold {
     /// Takes a message that has succeeded. Gives it back if it needs a settle of its own.
     pub(super) fn succeeded(&mut self, claim: Claim) -> Option<Claim> {
-        if claim.place.as_ref().is_none_or(Place::is_end) {
+        if claim.position.as_ref().is_none_or(RunPosition::is_end) {
             return Some(claim);
         }
         self.succeeded.push(claim);
@@ -88,8 +90,8 @@ impl Fold {
     }
 
     pub(super) fn end(&mut self, unsettled: Unsettled) -> Unsettled {
-        let Some(place) = &unsettled.claim.place else { return unsettled };
-        place.end_here();
+        let Some(position) = &unsettled.claim.position else { return unsettled };
+        position.end_here();
         unsettled.after(std::mem::take(&mut self.succeeded))
     }
 }

@@ -9,16 +9,16 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::Outbox;
-use super::publishing::{Caller, LINE_BYTES, Reply};
+use super::waiting::{BACKLOG_BYTES, Caller, Reply};
 use crate::limits::fitting;
+use crate::send::Outbox;
 use crate::store::{Address, Draft, PUBLISHERS, Unpublished};
 use crate::wake::Handoff;
 
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_ROWS: usize = 1024;
-/// A second writer starts only for this many. With fewer, it would just halve the batches.
-const CROWD: usize = 32;
+/// A second writer starts only when this many wait. With fewer, it would just halve the batches.
+const SECOND_WRITER_FROM: usize = 32;
 
 impl Outbox {
     pub(super) async fn share_commit(
@@ -27,30 +27,31 @@ impl Outbox {
         draft: Draft,
     ) -> Reply {
         let index = usize::from(draft.content.dedup_key.is_some());
-        let line = &self.publishing.lines[index];
-        let bytes = draft.content.bytes().min(LINE_BYTES as usize) as u32;
-        let _room = line.room.clone().acquire_many_owned(bytes).await.ok();
+        let backlog = &self.publishing.backlogs[index];
+        let bytes = draft.content.bytes().min(BACKLOG_BYTES as usize) as u32;
+        let _room = backlog.room.clone().acquire_many_owned(bytes).await.ok();
         let (reply, replied) = oneshot::channel();
-        let hired = {
-            let mut state = line.state.lock();
+        let starts_writer = {
+            let mut state = backlog.state.lock();
             state.waiting.push_back((draft, Caller { topic, reply, _room }));
-            let may_help = state.writers < PUBLISHERS / self.publishing.lines.len();
-            let hired = state.writers == 0 || (may_help && state.waiting.len() >= CROWD);
-            state.writers += usize::from(hired);
-            hired
+            let may_help = state.writers < PUBLISHERS / self.publishing.backlogs.len();
+            let starts_writer =
+                state.writers == 0 || (may_help && state.waiting.len() >= SECOND_WRITER_FROM);
+            state.writers += usize::from(starts_writer);
+            starts_writer
         };
-        if hired {
-            tokio::spawn(Writer { outbox: self.clone(), index, retired: false }.run());
+        if starts_writer {
+            tokio::spawn(Writer { outbox: self.clone(), index, finished: false }.run());
         }
         replied.await.unwrap_or_else(|_| Reply::Unknown(sqlx::Error::WorkerCrashed))
     }
 }
 
-/// A task that commits batches until its line is empty. It is no caller's, so no caller can drop it.
+/// A task that commits batches until its backlog is empty. It is no caller's, so no caller can drop it.
 struct Writer {
     outbox: Arc<Outbox>,
     index: usize,
-    retired: bool,
+    finished: bool,
 }
 
 impl Writer {
@@ -64,9 +65,9 @@ impl Writer {
     }
 
     fn next_batch(&mut self) -> Option<Vec<(Draft, Caller)>> {
-        let mut state = self.outbox.publishing.lines[self.index].state.lock();
+        let mut state = self.outbox.publishing.backlogs[self.index].state.lock();
         if state.waiting.is_empty() {
-            (self.retired, state.writers) = (true, state.writers - 1);
+            (self.finished, state.writers) = (true, state.writers - 1);
             return None;
         }
         let sizes = state.waiting.iter().take(BATCH_ROWS).map(|(draft, _)| draft.content.bytes());
@@ -74,7 +75,8 @@ impl Writer {
         Some(state.waiting.drain(..count).filter(|(_, it)| !it.reply.is_closed()).collect())
     }
 
-    /// A message whose key an open transaction holds is to wait for that alone.
+    /// Sends back the callers whose deduplication key an open transaction holds. Each then waits for that
+    /// lock by itself, and not with the whole batch.
     async fn without_contested(&self, mut batch: Vec<(Draft, Caller)>) -> Vec<(Draft, Caller)> {
         fn key((draft, caller): &(Draft, Caller)) -> Option<(&str, &[u8])> {
             Some((&caller.topic, draft.key_to_take()?))
@@ -83,7 +85,7 @@ impl Writer {
         if keys.is_empty() {
             return batch;
         }
-        // An error here will also meet the batch, which knows what to do about it.
+        // After an error the batch goes ahead. If it fails too, each caller sends by itself.
         let contested = self.outbox.store.contested_keys(&keys).await.unwrap_or_default();
         let waits = |it: &mut _| {
             key(it).is_some_and(|(topic, key)| contested.contains(&(topic.into(), key.into())))
@@ -110,19 +112,17 @@ impl Writer {
 
         match outbox.store.publish(&addresses, &drafts).await {
             Ok(stored) => {
-                for ((draft, caller), (id, duplicate)) in
-                    drafts.into_iter().zip(&callers).zip(&stored)
-                {
+                for ((draft, caller), sent) in drafts.into_iter().zip(&callers).zip(&stored) {
                     match handoffs.get_mut(&*caller.topic) {
-                        _ if *duplicate => *counts.entry(&caller.topic).or_insert(1) -= 1,
-                        Some(handoff) => handoff.add(*id, draft, &outbox.budget),
+                        _ if sent.duplicate => *counts.entry(&caller.topic).or_insert(1) -= 1,
+                        Some(handoff) => handoff.add(sent.id, draft, &outbox.budget),
                         None => {}
                     }
                 }
-                counts.into_iter().for_each(|(topic, count)| outbox.count(topic, count));
+                counts.into_iter().for_each(|(topic, count)| outbox.note_sent(topic, count));
                 Handoff::deliver(handoffs.into_values().collect());
-                for (caller, (id, duplicate)) in callers.into_iter().zip(stored) {
-                    let _ = caller.reply.send(Reply::Sent(id, duplicate));
+                for (caller, sent) in callers.into_iter().zip(stored) {
+                    let _ = caller.reply.send(Reply::Sent(sent));
                 }
             }
             Err(Unpublished::RolledBack) => {
@@ -143,11 +143,11 @@ impl Writer {
     }
 }
 
-/// Its runtime may shut down while callers on other runtimes still wait.
+/// If the writer's runtime shuts down, the callers that wait on other runtimes send by themselves.
 impl Drop for Writer {
     fn drop(&mut self) {
-        if !self.retired {
-            let mut state = self.outbox.publishing.lines[self.index].state.lock();
+        if !self.finished {
+            let mut state = self.outbox.publishing.backlogs[self.index].state.lock();
             state.writers -= 1;
             state.waiting.drain(..).for_each(|(draft, caller)| caller.send_alone(draft));
         }

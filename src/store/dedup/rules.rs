@@ -7,7 +7,7 @@ use crate::time::Micros;
 
 /// A committed, locked message that has not been admitted.
 #[derive(Clone, Debug)]
-pub(super) struct Arrival {
+pub(super) struct Candidate {
     pub(super) row: RowId,
     pub(super) key: Vec<u8>,
     pub(super) marks: Marks,
@@ -37,18 +37,18 @@ pub(super) struct Unstarted {
     pub(super) due_by: Option<Micros>,
 }
 
-/// Any arrival that is neither admitted nor closed waits for another pass.
+/// Any candidate that is neither admitted nor closed waits for another pass.
 #[derive(Debug, Default)]
-pub(super) struct Verdict {
-    pub(super) admitted: Option<Arrival>,
+pub(super) struct Decision {
+    pub(super) admitted: Option<Candidate>,
     /// The groups that the admitted message is for, if it is a duplicate in the others.
     pub(super) only_for: Option<Vec<GroupId>>,
-    /// The verdict holds only if the key can be given to the admitted message.
+    /// The decision holds only if the key can be given to the admitted message.
     pub(super) takes_key: bool,
     /// With the reason, and the message that runs instead.
     pub(super) closed: Vec<(RowId, FailureKind, u64)>,
     /// A message that waits, with the time by which it is due.
-    pub(super) carried: Option<Arrival>,
+    pub(super) carried: Option<Candidate>,
 }
 
 impl Holder {
@@ -60,24 +60,24 @@ impl Holder {
     }
 }
 
-/// `arrivals` are in the order of their ids. `cut` says that more of them may follow.
+/// `candidates` are in the order of their ids. `cut` says that more of them may follow.
 pub(super) fn decide(
-    arrivals: &[Arrival],
+    candidates: &[Candidate],
     holder: Option<&Holder>,
     groups: &[GroupId],
     cut: bool,
-) -> Verdict {
-    let debounces = |it: &Arrival| it.marks.has(Marks::DEBOUNCED);
-    let alike = arrivals.chunk_by(|a, b| debounces(a) == debounces(b)).next().unwrap_or_default();
+) -> Decision {
+    let debounces = |it: &Candidate| it.marks.has(Marks::DEBOUNCED);
+    let alike = candidates.chunk_by(|a, b| debounces(a) == debounces(b)).next().unwrap_or_default();
     let holder = holder.filter(|holder| !holder.hold.is_free());
     if let Some(own) =
-        arrivals.iter().find(|it| holder.is_some_and(|holder| holder.id == it.row.id))
+        candidates.iter().find(|it| holder.is_some_and(|holder| holder.id == it.row.id))
     {
-        // A sender of release 0.1 takes its key and leaves no mark.
-        return Verdict { admitted: Some(own.clone()), ..Verdict::default() };
+        // A program of release 0.1 that runs through the upgrade takes its key, and leaves no mark.
+        return Decision { admitted: Some(own.clone()), ..Decision::default() };
     }
     match alike {
-        [] => Verdict::default(),
+        [] => Decision::default(),
         [first, ..] if !debounces(first) => deduplicate(first, alike, holder, groups),
         [first, ..] => debounce(first, alike, holder, groups, cut),
     }
@@ -85,68 +85,68 @@ pub(super) fn decide(
 
 /// The first wins that would hold the key.
 fn deduplicate(
-    first: &Arrival,
-    all: &[Arrival],
+    first: &Candidate,
+    all: &[Candidate],
     holder: Option<&Holder>,
     groups: &[GroupId],
-) -> Verdict {
+) -> Decision {
     let first = all.iter().find(|it| !it.lapsed).unwrap_or(first);
-    let mut verdict = Verdict { takes_key: holder.is_none(), ..Verdict::default() };
+    let mut decision = Decision { takes_key: holder.is_none(), ..Decision::default() };
     let winner = match holder {
         None => first.row.id,
-        Some(Holder { busy: true, .. }) => return verdict,
+        Some(Holder { busy: true, .. }) => return decision,
         Some(holder) => match holder.misses(groups) {
             missed if holder.hold == Hold::Firm || missed.is_empty() => holder.id,
             missed => {
-                verdict.only_for = Some(missed);
+                decision.only_for = Some(missed);
                 first.row.id
             }
         },
     };
-    verdict.admitted = (winner == first.row.id).then(|| first.clone());
-    verdict.closed = close(all, FailureKind::Duplicate, winner);
-    verdict
+    decision.admitted = (winner == first.row.id).then(|| first.clone());
+    decision.closed = close(all, FailureKind::Duplicate, winner);
+    decision
 }
 
 /// The last wins. A row is closed only in favour of one that has yet to start in all its groups.
 fn debounce(
-    first: &Arrival,
-    all: &[Arrival],
+    first: &Candidate,
+    all: &[Candidate],
     holder: Option<&Holder>,
     groups: &[GroupId],
     cut: bool,
-) -> Verdict {
+) -> Decision {
     let mut last = all.last().unwrap_or(first).clone();
     last.due_by = all.iter().filter_map(|it| it.due_by).min();
     let closed = close(all, FailureKind::Superseded, last.row.id);
-    let mut verdict = Verdict { closed, ..Verdict::default() };
+    let mut decision = Decision { closed, ..Decision::default() };
     if cut && all.len() > 1 {
-        return Verdict { carried: Some(last), ..verdict };
+        return Decision { carried: Some(last), ..decision };
     }
     match holder {
-        None => verdict.takes_key = true,
+        None => decision.takes_key = true,
         // The key is in use for deduplication.
         Some(holder)
             if holder.hold == Hold::Firm || holder.unstarted.iter().any(|it| !it.debounced) => {}
         // These were sent earlier, and committed late.
         Some(holder) if holder.id > last.row.id => {
             if holder.misses(groups).is_empty() {
-                verdict.closed = close(all, FailureKind::Superseded, holder.id);
-                return verdict;
+                decision.closed = close(all, FailureKind::Superseded, holder.id);
+                return decision;
             }
         }
         Some(holder) => {
-            verdict.takes_key = true;
+            decision.takes_key = true;
             // One that fell due first keeps its place, or a backlog could put the key off for ever.
             for earlier in holder.unstarted.iter().filter(|it| first.sent_at < it.due) {
-                verdict.closed.push((earlier.row, FailureKind::Superseded, last.row.id));
+                decision.closed.push((earlier.row, FailureKind::Superseded, last.row.id));
                 last.due_by = last.due_by.into_iter().chain(earlier.due_by).min();
             }
         }
     }
-    Verdict { admitted: Some(last), ..verdict }
+    Decision { admitted: Some(last), ..decision }
 }
 
-fn close(all: &[Arrival], reason: FailureKind, winner: u64) -> Vec<(RowId, FailureKind, u64)> {
+fn close(all: &[Candidate], reason: FailureKind, winner: u64) -> Vec<(RowId, FailureKind, u64)> {
     all.iter().filter(|it| it.row.id != winner).map(|it| (it.row, reason, winner)).collect()
 }

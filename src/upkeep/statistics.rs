@@ -1,10 +1,9 @@
-//! Writing statistics and logging dead letters, and checking that our groups still exist.
+//! Writing statistics, and logging dead letters.
 
 use std::sync::Arc;
 
 use tokio::time::sleep;
 
-use crate::consume::Subscriptions;
 use crate::instance::Instance;
 use crate::runner::Task;
 use crate::store::{self, Standing};
@@ -35,18 +34,4 @@ pub(super) async fn write_tallies(instance: &Instance) -> store::Result<()> {
     let current = tallies.iter().zip(standings).filter(|(_, it)| *it == Standing::Current);
     let tallies: Vec<_> = current.map(|((group, tally), _)| (group.id, *tally)).collect();
     if tallies.is_empty() { Ok(()) } else { instance.store.add_tallies(&tallies).await }
-}
-
-pub(super) struct Groups(pub(super) Arc<Subscriptions>);
-
-impl Task for Groups {
-    type Error = store::Error;
-
-    async fn run_once(&mut self) -> store::Result<()> {
-        self.0.check_groups().await
-    }
-
-    async fn wait(&mut self) {
-        sleep(super::pace(&self.0.instance)).await;
-    }
 }

@@ -1,5 +1,8 @@
 //! Sending with no transaction at hand.
 
+mod shared_commit;
+mod waiting;
+
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
@@ -7,11 +10,12 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 use super::outgoing::{Options, option_methods};
-use super::publishing::Reply;
 use super::tx::Target;
-use super::{Outbox, Outgoing, Sent, Tx};
+use super::{Outbox, Outgoing, Tx};
 use crate::store::Draft;
-use crate::{Encode, Error, Topic, telemetry};
+use crate::{Encode, Error, Sent, Topic, telemetry};
+pub(super) use waiting::Publishing;
+use waiting::Reply;
 
 /// How often a transaction is run that keeps losing to deadlocks.
 const ATTEMPTS: usize = 5;
@@ -52,16 +56,16 @@ async fn publish(
     options: Options,
 ) -> Result<Sent, Error> {
     let draft = outbox.draft(&topic, options)?;
-    // A shared commit would span shards, and would not check the key.
+    // A shared commit would span shards, and would not check the shard key.
     if draft.content.shard_key.is_some() && outbox.store.is_sharded() {
         return alone(&outbox, &topic, draft).await;
     }
-    // A lone call takes the pool's warm connection, where ours might have to be opened.
+    // With no other publish under way, an idle connection of the pool is quicker than opening one of ours.
     if let Some(_turn) = outbox.publishing.lone_turn(&outbox.store) {
         return alone(&outbox, &topic, draft).await;
     }
     match outbox.share_commit(topic, draft).await {
-        Reply::Sent(id, duplicate) => Ok(Sent { id, duplicate }),
+        Reply::Sent(sent) => Ok(sent),
         Reply::Alone(topic, draft) => alone(&outbox, &topic, *draft).await,
         Reply::Unknown(error) => Err(Error::CommitUnknown(error)),
     }
@@ -82,7 +86,7 @@ async fn alone(outbox: &Arc<Outbox>, topic: &str, draft: Draft) -> Result<Sent, 
 
 async fn commit(outbox: &Arc<Outbox>, topic: &str, draft: Draft) -> Result<Sent, Error> {
     let mut tx = Tx::begin(outbox.clone(), None).await?;
-    let mut sent = outbox.store_drafts(Target::Ours(&mut tx), topic, vec![draft]).await?;
+    let mut sent = outbox.insert(Target::Ours(&mut tx), topic, vec![draft]).await?;
     tx.commit().await?;
     Ok(sent.pop().ok_or(sqlx::Error::RowNotFound)?)
 }
