@@ -50,14 +50,12 @@ mod hooks;
 mod instance;
 mod layer;
 mod limits;
-mod member;
 mod message;
 mod payload;
 mod priority;
 #[cfg(feature = "push")]
 pub mod push;
 mod queue;
-mod queue_builder;
 mod queues;
 #[cfg(feature = "rabbitmq")]
 pub mod rabbitmq;
@@ -66,7 +64,6 @@ mod retry;
 mod route;
 mod runner;
 mod send;
-mod shutdown;
 mod stopping;
 mod store;
 mod telemetry;
@@ -97,15 +94,13 @@ pub use layer::{Layer, Next, Outcomes};
 pub use message::{DeadLetter, Message};
 pub use payload::{CodecError, Decode, Encode, Raw};
 pub use priority::Priority;
-pub use queue::Queue;
-pub use queue_builder::QueueBuilder;
+pub use queue::{Queue, QueueBuilder, ShuttingDown};
 pub use queues::{Queues, QueuesBuilder};
 pub use retry::{Exponential, Fixed, Retry, Steps};
 pub use runner::LoopHealth;
 pub use send::{
     InTransaction, Outgoing, PublishBuilder, RescheduleBuilder, SendBuilder, Tx, Until,
 };
-pub use shutdown::ShuttingDown;
 pub use stopping::{StopReason, Stopping};
 pub use store::{
     Amended, INIT_SQL, Sent, Statement, UpgradeProgress, Which, migrate, migrate_with_progress,

@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 use crate::admin::Admins;
 use crate::{Error, Health, Queue, ShuttingDown};
 pub use builder::QueuesBuilder;
-use start::{Database, Recipe};
+use start::{Database, FirstAttempt, Recipe};
 
 /// A [`Queue`] in each of [several databases](crate::guide::databases), by name. Clones are cheap.
 ///
@@ -63,6 +63,18 @@ impl Queues {
     /// a failure of the attempt itself the database stays, and is tried again.
     pub async fn add(&self, name: impl Into<String>, pool: MySqlPool) -> Result<Queue, Error> {
         self.launch(name.into(), pool)?.await.unwrap_or(Err(Error::ShutDown))
+    }
+
+    fn launch(&self, name: String, pool: MySqlPool) -> Result<FirstAttempt, Error> {
+        let mut databases = self.databases.lock();
+        if self.shutdown.is_cancelled() {
+            return Err(Error::ShutDown);
+        }
+        self.admins.add(name.clone(), pool.clone())?;
+        let (recipe, stop) = (self.recipe.clone(), self.shutdown.child_token());
+        let (database, first) = Database::start(recipe, name.clone(), pool, stop, &self.running);
+        databases.insert(name, database);
+        Ok(first)
     }
 
     /// Shuts one database's queue down, and forgets it. Returns whether there was one.

@@ -10,13 +10,12 @@ use sqlx::MySqlPool;
 use tokio::sync::{oneshot, watch};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use super::Queues;
 use crate::failure::describe;
-use crate::member::Member;
+use crate::instance::{Member, Thread};
 use crate::runner::Runner;
 use crate::store::Sharing;
-use crate::upkeep::Thread;
 use crate::{Config, Error, Failure, Queue, QueueBuilder};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -44,28 +43,17 @@ pub(super) struct Database {
 }
 
 impl Database {
-    pub(super) fn queue(&self) -> Result<Queue, String> {
-        self.state.borrow().clone()
-    }
-
-    pub(super) async fn stop(mut self) {
-        self.stop.cancel();
-        while self.state.changed().await.is_ok() {}
-    }
-}
-
-impl Queues {
-    pub(super) fn launch(&self, name: String, pool: MySqlPool) -> Result<FirstAttempt, Error> {
-        let mut databases = self.databases.lock();
-        if self.shutdown.is_cancelled() {
-            return Err(Error::ShutDown);
-        }
-        self.admins.add(name.clone(), pool.clone())?;
+    /// Starts its queue in a task of `running`, which ends once `stop` has been cancelled.
+    pub(super) fn start(
+        recipe: Arc<Recipe>,
+        name: String,
+        pool: MySqlPool,
+        stop: CancellationToken,
+        running: &TaskTracker,
+    ) -> (Self, FirstAttempt) {
         let (publish, state) = watch::channel(Err("it has not answered yet".into()));
-        let (stop, (tell, first)) = (self.shutdown.child_token(), oneshot::channel());
-        databases.insert(name.clone(), Database { state, stop: stop.clone() });
-        let recipe = self.recipe.clone();
-        self.running.spawn(async move {
+        let (database, (tell, first)) = (Self { state, stop: stop.clone() }, oneshot::channel());
+        running.spawn(async move {
             let runner = Runner::new("start", format!("database {name:?}"));
             let (mut tell, mut pause) = (Some(tell), FIRST_PAUSE);
             while let Some(attempt) = recipe.attempt(&name, &pool, &stop).await {
@@ -84,7 +72,16 @@ impl Queues {
                 pause = (pause * 2).min(LONGEST_PAUSE);
             }
         });
-        Ok(first)
+        (database, first)
+    }
+
+    pub(super) fn queue(&self) -> Result<Queue, String> {
+        self.state.borrow().clone()
+    }
+
+    pub(super) async fn stop(mut self) {
+        self.stop.cancel();
+        while self.state.changed().await.is_ok() {}
     }
 }
 

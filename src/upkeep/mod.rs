@@ -8,7 +8,6 @@ mod misplaced;
 mod purge;
 mod statistics;
 mod stuck;
-mod thread;
 mod unconsumed;
 mod watchdog;
 
@@ -22,7 +21,6 @@ use tokio_util::sync::CancellationToken;
 use crate::consume::Subscriptions;
 use crate::instance::Instance;
 use crate::runner::Task;
-pub(crate) use thread::Thread;
 
 /// How long a shutdown waits for a heartbeat that is being written.
 const LAST_BEAT: Duration = Duration::from_secs(1);

@@ -1,5 +1,8 @@
 //! The handle that everything starts from.
 
+mod builder;
+mod shutdown;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,13 +16,14 @@ use crate::admin::Admin;
 use crate::consume::Subscriptions;
 use crate::failure::describe;
 use crate::hooks::Hooks;
-use crate::instance::Instance;
-use crate::member::Member;
+use crate::instance::{Instance, Member};
 use crate::store::Store;
 use crate::{
     Amended, Config, Decode, Encode, Error, Health, InTransaction, Outgoing, RescheduleBuilder,
     SendBuilder, Sent, SubscribeBuilder, Topic, Tx, Which, limits, upkeep,
 };
+pub use builder::QueueBuilder;
+pub use shutdown::ShuttingDown;
 
 /// One instance of the queue. Clones are cheap and share it.
 ///
@@ -53,8 +57,8 @@ impl Queue {
     }
 
     /// Begins a queue that has layers around its handlers, or hooks on its sends and failures.
-    pub fn builder(pool: MySqlPool) -> crate::QueueBuilder {
-        crate::QueueBuilder::new(pool)
+    pub fn builder(pool: MySqlPool) -> QueueBuilder {
+        QueueBuilder::new(pool)
     }
 
     pub(crate) async fn open(
@@ -267,8 +271,8 @@ impl Queue {
 
     /// Begins the [`shutdown`](Self::shutdown) when `signal` completes, so that no handler starts
     /// while the rest of the program winds down. Still await `shutdown` before the program exits.
-    pub fn shutdown_on(&self, signal: impl Future + Send + 'static) -> crate::ShuttingDown {
-        crate::ShuttingDown::on(signal, self.shutdown.clone())
+    pub fn shutdown_on(&self, signal: impl Future + Send + 'static) -> ShuttingDown {
+        ShuttingDown::on(signal, self.shutdown.clone())
     }
 
     /// Is cancelled when the shutdown begins. Cancelling it leaves the queue alone.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sqlx::MySqlPool;
 
 use crate::hooks::Hooks;
-use crate::member::Member;
+use crate::instance::Member;
 use crate::{Config, Delivery, Error, Failure, Layer, Queue, Sending};
 
 /// A queue's settings and [middleware](crate::guide::middleware).

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::Thread;
 use crate::store::Sharing;
-use crate::upkeep::Thread;
 
 /// What makes a queue one of several.
 #[derive(Debug)]

@@ -18,7 +18,7 @@ struct Running {
 
 impl Thread {
     /// `work` goes on to its end, even if this future is dropped.
-    pub(super) async fn run(
+    pub(crate) async fn run(
         &self,
         work: impl Future<Output = ()> + Send + 'static,
     ) -> io::Result<()> {

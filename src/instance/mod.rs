@@ -1,5 +1,8 @@
 //! What every part of one queue shares, and whether its heartbeat protects its claims.
 
+mod member;
+mod thread;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,12 +17,12 @@ use tokio_util::sync::CancellationToken;
 use crate::Config;
 use crate::health::Monitor;
 use crate::hooks::Hooks;
-use crate::member::Member;
 use crate::send::Outbox;
 use crate::store::{self, Store};
 use crate::telemetry::Meters;
-use crate::upkeep::Thread;
 use crate::wake::Scan;
+pub(crate) use member::Member;
+pub(crate) use thread::Thread;
 
 #[derive(Debug)]
 pub(crate) struct Instance {
