@@ -24,6 +24,7 @@ const PAUSE_POLL: Duration = Duration::from_millis(500);
 const SUSPECT_POLL: Duration = Duration::from_millis(10);
 /// This many sends in one claim show that they come faster than claims can be made.
 const STREAM: usize = 3;
+/// The longest pause between claims while such a stream lasts.
 const LONGEST_BREATHER: Duration = Duration::from_millis(20);
 
 pub(super) async fn run(consumer: Arc<Consumer>) {
@@ -45,7 +46,7 @@ struct Claimer<'a> {
 enum Next {
     /// From there, and at most so many messages.
     Claim(Source, usize),
-    /// For news, or at most until then.
+    /// Until the loop is woken, or at most until this time.
     Wait(Option<Instant>),
 }
 
@@ -110,6 +111,7 @@ impl Claimer<'_> {
         start_calls(self.consumer);
     }
 
+    /// Decides whether there is room for a claim, and from where. It does no I/O.
     fn next(&mut self, plan: &Plan) -> Next {
         let Consumer { subscription, shared, buffer, .. } = &**self.consumer;
         let (Subscription { topic, lanes, freed, .. }, now) = (&**subscription, Instant::now());
@@ -192,7 +194,7 @@ impl Claimer<'_> {
         pass.finish(&progress);
         pacing.delivered(&by.limits.started);
         if rows.is_empty() {
-            // A lane can keep it busy with no calls, as an expired backlog does.
+            // An expired backlog keeps claims busy without a call, and must not hold a pattern's slots.
             self.consumer.seat.iter().for_each(Seat::give_back);
         } else {
             pacing.time_claim(asked.elapsed());
@@ -221,6 +223,7 @@ impl Claimer<'_> {
         Ok(())
     }
 
+    /// Claims by id what this instance's commits have left in the channel.
     async fn claim_offers(&self, plan: &Plan, room: usize) -> store::Result<()> {
         let subscription = &self.consumer.subscription;
         let Subscription { topic, instance, .. } = &**subscription;

@@ -93,7 +93,7 @@ impl Settler {
         loop {
             let tried = self.try_batch(runner, self.next_batch().await).await;
             self.backlog.lock().writing -= 1;
-            // What is left goes on with its subscription's own runner, which answers for it from now on.
+            // What is left is retried for each subscription apart, and shows in that one's health.
             runner.succeeded();
             let (Tried::Written(left) | Tried::Failed { batch: left, .. }) = tried;
             self.set_aside(left);
@@ -228,6 +228,7 @@ impl Settler {
         Ok(settles.len() - settled.skipped.len())
     }
 
+    /// For each payload that this instance could not decode, finds out whether another has yet to try.
     async fn weigh_declines(&self, batch: &mut [Unsettled]) -> store::Result<()> {
         let mut declines: Vec<&mut Unsettled> =
             batch.iter_mut().filter(|it| it.is_undecodable()).collect();

@@ -53,6 +53,7 @@ impl fmt::Display for GroupRef {
 /// subscribe to it, and the first ordinary group takes it over.
 pub(crate) const KEEPER: &str = "";
 
-/// Of a row `m` of `mq_message`. Such a row may never start, so it must not keep later sends from being stored.
+/// A condition that the row `m` of `mq_message` is in that group. Such a row may never start, so it must
+/// not keep later sends from being stored.
 pub(super) const IN_KEEPER: &str =
     "EXISTS (SELECT 1 FROM mq_group g WHERE g.id = m.group_id AND g.name = '')";

@@ -71,7 +71,7 @@ impl Group {
     }
 }
 
-/// Of a row `g` of `mq_group`.
+/// A condition that the row `g` of `mq_group` is paused, by itself or with its topic.
 pub(super) const PAUSED: &str =
     "(g.paused = 1 OR EXISTS (SELECT 1 FROM mq_paused_topic p WHERE p.topic = g.topic))";
 

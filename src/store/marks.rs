@@ -17,12 +17,12 @@ impl Marks {
     pub(crate) const UNTIL_FINISHED: Self = Self(8);
     /// A later message with its deduplication key supersedes it. It holds that key until it has started.
     pub(crate) const DEBOUNCED: Self = Self(16);
-    /// A workflow waits for the message to end.
+    /// A workflow waits for the message to end: it is one of a fan-out, or a child run.
     pub(crate) const FAN_OUT: Self = Self(32);
     /// An operator has cancelled it while it ran, so it is closed where it would be pending again.
     pub(super) const CANCELLED: Self = Self(128);
 
-    /// Whether it has started decides about other messages, so its row must show that.
+    /// It gives up its deduplication key when it starts.
     pub(super) const YIELDS_KEY: Self = Self(Self::UNTIL_STARTED.0 | Self::DEBOUNCED.0);
     /// Its deduplication key is freed before the purge.
     pub(super) const FREES_KEY: Self = Self(Self::YIELDS_KEY.0 | Self::UNTIL_FINISHED.0);

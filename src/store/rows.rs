@@ -11,7 +11,8 @@ use super::{Error, Lane, Result};
 
 /// Without the hint a small table is scanned, and the scan waits for a sender's open row.
 pub(super) const BY_ID: &str = "mq_message FORCE INDEX (PRIMARY)";
-/// The server tests each row against every run, so many short runs cost more than a list.
+/// Consecutive ids become a `BETWEEN`. The server tests each row against all of those, so many short ones
+/// cost more than a list.
 const MOST_RUNS: usize = 12;
 const SHORTEST_RUN: usize = 8;
 

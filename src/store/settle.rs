@@ -194,7 +194,7 @@ impl Store {
     }
 }
 
-/// Sorts done rows by the statement that they need: the token that a brief claim has yet to write,
+/// Groups done rows by the statement that they need: the token that a brief claim has yet to write,
 /// their group, what is left to do with an ordering key, and whether they owe anything.
 fn by_statement(
     done: &[&Settle],

@@ -11,7 +11,7 @@ use crate::budget::Spent;
 use crate::limits::fitting;
 use crate::store::Offer;
 
-/// The server tests each row of a hand-off against every send in it.
+/// The most sends in one claim. Each adds a condition that the server tests on every row.
 const MOST_SENDS: usize = 64;
 
 #[derive(Debug)]

@@ -10,7 +10,7 @@ use crate::time::Micros;
 
 /// How often a lane with traffic is scanned.
 const FAST: Duration = Duration::from_millis(5);
-/// The same while the lane has brief claims, whose rows the scan takes for work.
+/// The same while the lane has brief claims, whose rows look like pending work to the scan.
 const CROWDED: Duration = Duration::from_millis(40);
 /// After traffic the pace stays fast this long, and then eases.
 const STAYS_FAST: Duration = Duration::from_millis(250);
@@ -36,7 +36,9 @@ pub(super) struct Cursor {
     turn: u64,
     /// Where the latest pass began.
     began: Position,
+    /// When it last had work, or news of some.
     traffic: Option<Instant>,
+    /// It has brief claims.
     crowded: bool,
     /// `None` if the next scan must ask about the lane.
     scanned: Option<Instant>,
@@ -134,7 +136,8 @@ impl Cursor {
         ((now - traffic).saturating_sub(STAYS_FAST) / 8).max(fastest).min(self.idle)
     }
 
-    /// Joins a scan that comes round every `tick`, if it is this lane's turn or it comes `along`.
+    /// Whether the next scan asks about this lane. Scans are `tick` apart. `along` says that the scan asks
+    /// about another priority of the same messages anyway.
     pub(super) fn probe(&mut self, now: Instant, tick: Duration, along: bool) -> Option<Probe> {
         let in_pass = self.in_pass();
         let busy = self.due_from(now).is_some() || in_pass;

@@ -13,17 +13,20 @@ use crate::Priority;
 use crate::budget::{Budget, Spent};
 use crate::store::{BRIEF_CLAIM_ROWS, Draft, Due, Marks, Offer};
 
-/// What one send has to tell when its transaction commits.
+/// The messages of one send, kept until its transaction commits.
 #[derive(Debug)]
 pub(crate) struct Handoff {
     topic: Arc<TopicLanes>,
-    /// What the send writes as its rows' token, if they may go through the channel.
+    /// A random number that the send writes into its rows' `token`, if they may go through the channel. The
+    /// claim checks it, because after a failover the same id may belong to another message.
     pub(crate) nonce: Option<u64>,
-    /// Just before the insert, from which the rows' place in their lane follows.
+    /// Just before the insert. It tells how far back in their lane the rows may lie.
     began: Instant,
+    /// The messages for the channel, each with its share of the memory budget.
     offers: Vec<(Offer, Spent)>,
     /// The priorities of the due messages that have no offer.
     left_out: BTreeSet<Priority>,
+    /// Which other kinds of message the send had. Each kind waits in a lane of its own.
     delayed: bool,
     ordered: bool,
     of_tenant: bool,
@@ -78,7 +81,7 @@ impl Handoff {
         }
     }
 
-    /// What `Tx::commit` calls once it has succeeded. It never waits, and tells of the higher priorities first.
+    /// What `Tx::commit` calls once it has succeeded. It never waits, and wakes higher priorities first.
     pub(crate) fn deliver(mut sends: Vec<Self>) {
         for priority in Priority::HIGHEST_FIRST {
             for Self { topic, offers, left_out, began, .. } in &mut sends {
@@ -109,7 +112,7 @@ impl Handoff {
         }
     }
 
-    /// For a transaction whose commit we will not see: the scan keeps a close watch for a while.
+    /// For a transaction whose commit we will not see. Its lanes are scanned more often for a while.
     pub(crate) fn expect_commit(self) {
         if self.delayed || !self.left_out.is_empty() {
             self.topic.new[Priority::Normal].hurry();

@@ -42,6 +42,7 @@ pub(crate) struct TopicLanes {
     /// Tells of news in `new` or `channel`.
     pub(crate) arrivals: Arc<Notify>,
     pub(crate) router: Arc<Notify>,
+    /// Held during a claim from any of the topic's lanes.
     pub(crate) claims: Semaphore,
     direct: Mutex<Option<GroupId>>,
     groups: Mutex<Vec<Arc<GroupLanes>>>,

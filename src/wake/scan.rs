@@ -17,7 +17,7 @@ use crate::store::{self, GroupId, Heads, Lane, State, Store};
 const LANES_PER_STATEMENT: usize = 2000;
 /// With more lanes than this, a topic that had nothing unfinished is asked about as a whole.
 const MANY_LANES: usize = 64;
-/// After that has been too slow, how long each lane is asked about instead.
+/// If asking about whole topics is too slow, each lane is asked about for this long instead.
 const SIFT_AGAIN_AFTER: Duration = Duration::from_secs(10);
 const LONGEST_BREATHER: Duration = Duration::from_millis(30);
 
@@ -79,7 +79,7 @@ impl Task for Scanner<'_> {
         let mut result = Ok(());
         for part in together.chunks(LANES_PER_STATEMENT) {
             if let Err(error) = self.sift(part).await {
-                // Or the next round would have nothing to ask, and pass for a success.
+                // Otherwise the next round would have nothing to ask, and would count as a success.
                 part.iter().for_each(|(watch, _)| watch.update(|cursor, _| cursor.scan_failed()));
                 result = Err(error);
             }

@@ -56,7 +56,7 @@ pub(crate) struct Limited {
 impl Limited {
     /// Whether it is still no use to ask. `freed` says that one of our own claims has ended since.
     pub(crate) fn holds(&self, limits: Limits, idle: usize, freed: bool, now: Instant) -> bool {
-        // A limit keeps a reserve from claims ahead, which an idle handler may have.
+        // Claiming ahead may use only half of a concurrency, but an idle handler may use the rest.
         let has_slot = limits.concurrency.is_some() && (freed || (self.idle == 0 && idle > 0));
         now < self.until && limits == self.limits && !has_slot
     }

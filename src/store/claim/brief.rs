@@ -28,7 +28,7 @@ pub(super) fn pays(rows: &[Row]) -> bool {
         && !rows.iter().any(must_show_its_start)
 }
 
-/// Whether it still holds its deduplication key is read from its row.
+/// Senders read from such a row whether it still holds its deduplication key, so its claim must write it.
 fn must_show_its_start(row: &Row) -> bool {
     use crate::store::Marks;
     let marks = row.content.marks;
@@ -177,7 +177,8 @@ impl Brief {
 }
 
 impl Store {
-    /// Writes out the brief claims of any instance that have lasted, or that the clock has stepped behind.
+    /// Makes ordinary claims of the brief claims, of any instance, that are over half a second old, or that
+    /// lie in the future because the clock has stepped back.
     pub(crate) async fn write_out_lasting_claims(&self) -> Result<()> {
         let lasting = format!(
             "/* mq:lasting */ claimed_at NOT BETWEEN {NOW} - INTERVAL 500000 MICROSECOND AND {NOW} + INTERVAL 1 SECOND"

@@ -26,7 +26,7 @@ pub(super) enum Grant {
 /// The state of a group's limits, with its row locked.
 pub(crate) struct Permits {
     window: Option<SlidingWindow>,
-    /// No fewer than the group's claims.
+    /// An upper bound on the group's claimed messages. Claims raise it, and only a count lowers it.
     running: u64,
     pub(crate) rows: usize,
 }

@@ -31,7 +31,7 @@ pub(crate) enum Claimed {
     Won(Vec<Row>, Progress),
     /// The group is paused, removed or changed, or the topic's new messages are not for it alone.
     Refused,
-    /// A limit allows nothing now. `reported` says that [`Request::started`] was recorded.
+    /// A limit allows nothing now. `reported` says that the starts of earlier claims were recorded.
     Limited {
         wait: Duration,
         reported: bool,

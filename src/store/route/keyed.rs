@@ -8,7 +8,8 @@ use crate::store::message::{self, Listed};
 use crate::store::{GroupId, Result, Store};
 
 impl Store {
-    /// Ends a turn. Most of its rows are in the topic's other lanes already, and the rest go to their groups.
+    /// Commits a batch. Admitting has moved most rows to the topic's other lanes. One that is a duplicate in
+    /// some groups goes straight to the other groups.
     pub(super) async fn commit_admitted(
         &self,
         conn: &mut MySqlConnection,

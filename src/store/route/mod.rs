@@ -29,7 +29,7 @@ pub(crate) struct Routed {
     pub(crate) groups: Option<Vec<Group>>,
     /// For each group and priority that got ready messages, the earliest due time among them.
     pub(crate) ready: BTreeMap<(GroupId, Priority), Micros>,
-    /// Those that got queued messages. In both, no group stands for the topic's own lanes.
+    /// Those that got queued messages. Here and in `ready`, [`GroupId::NONE`] means the topic's own lanes.
     pub(crate) queued: BTreeSet<(GroupId, Priority)>,
     /// It has closed ordered messages, which may have a key to pass on.
     pub(crate) superseded: bool,

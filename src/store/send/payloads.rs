@@ -13,7 +13,8 @@ use crate::store::{Result, RowId};
 /// Up to this size a payload stays in its row, where people look for it.
 const LARGEST_IN_ROW: usize = 8 << 10;
 
-/// Of a row of `mq_message`, wherever it is. A payload that was written in by hand comes first.
+/// An expression for the payload of a row of `mq_message`, in whichever table it is. If an operator has
+/// written one into the row, that wins.
 pub(crate) const PAYLOAD: &str = "IF(apart IS NULL OR LENGTH(payload) > 0, payload,
     COALESCE((SELECT p.bytes FROM mq_payload p WHERE p.message_id = id), payload))";
 

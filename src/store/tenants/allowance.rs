@@ -132,7 +132,7 @@ impl Terms {
         messages: usize,
         by: &Claimant,
     ) -> Self {
-        // The rate is short of its limit by this part of a period.
+        // Messages get a 32nd of a period to start in, so the rate stays below its limit by as much.
         let period = allowances.clone().filter_map(Allowance::period).min();
         Self {
             record: String::new(),
