@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::claimed::Batch;
 use super::consumer::Consumer;
 use super::plan::Plan;
-use super::rules::pick::{Due, Limited, Source, pick};
+use super::rules::pick::{Limited, Source, pick};
 use super::run::start_calls;
 use super::slots::Seat;
 use super::subscription::Subscription;
@@ -137,19 +137,13 @@ impl Claimer<'_> {
         let ready = lanes.ready.0.iter().filter(|_| !fair).chain(&lanes.queued.0);
         let ours = ready.chain(new).chain([&lanes.suspect, &lanes.isolated]);
         let timer = ours.filter_map(|watch| watch.timer()).min();
-        let (suspect, isolated) =
-            (lanes.suspect.due_from().is_some(), lanes.isolated.due_from().is_some());
-        let due = Due {
-            isolated: isolated && shared.suspects.may_isolate(),
-            suspect: suspect && shared.suspects.may_contain(),
-            queued: lanes.queued.0.each_ref().map(|watch| watch.due_from().is_some()),
-            ready: lanes.ready.0.each_ref().map(|watch| watch.due_from().filter(|_| !fair)),
-            new: topic.new.0.each_ref().map(|watch| watch.due_from().filter(|_| direct)),
-            handoff: direct && !topic.channel.is_empty(),
-        };
+        let mut due = subscription.due();
+        let has_suspects = due.suspect || due.isolated;
+        due.isolated = due.isolated && shared.suspects.may_isolate();
+        due.suspect = due.suspect && shared.suspects.may_contain();
         match pick(&due) {
             Some(source) => Next::Claim(source, room.total.min(BATCH_ROWS)),
-            None => earliest(&[timer, (suspect || isolated).then(|| now + SUSPECT_POLL)]),
+            None => earliest(&[timer, has_suspects.then(|| now + SUSPECT_POLL)]),
         }
     }
 

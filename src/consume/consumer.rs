@@ -16,7 +16,7 @@ use super::rules::policy::Ending;
 use super::rules::prefetch::{self, Load, Pace, Room};
 use super::settle::Settler;
 use super::slots::Seat;
-use super::subscription::Subscription;
+use super::subscription::{Subscription, Successors};
 use super::suspects::{Admission, Containment, Suspects};
 use super::unsettled::Unsettled;
 use crate::Failure;
@@ -115,7 +115,6 @@ impl Consumer {
     }
 
     pub(super) fn claimant(&self, plan: &Plan, token: &Token) -> Claimant {
-        let Subscription { instance, group, lanes, .. } = &*self.subscription;
         let (mean, buffered) = {
             let buffer = self.buffer.lock();
             (buffer.pace.quick(), buffer.messages.len() as u32)
@@ -132,16 +131,12 @@ impl Consumer {
             started: self.pacing.reports(),
         };
         Claimant {
-            instance: instance.store.instance,
-            group: group.clone(),
-            settings: lanes.settings(),
-            token: token.value,
             settles_soon: plan.batch_wait <= PATIENCE
                 && mean.is_some()
                 && !plan.runs
                 && !self.spares.were_asked_for(),
             limits,
-            freed: Vec::new(),
+            ..self.subscription.claimant(self.subscription.lanes.settings(), token)
         }
     }
 
@@ -189,9 +184,11 @@ impl Consumer {
         Some((plan, buffer.take(count), admission))
     }
 
-    pub(super) fn settle(&self, unsettled: Unsettled) {
+    pub(super) fn settle(&self, mut unsettled: Unsettled) {
         let (held, last) = {
             let mut buffer = self.buffer.lock();
+            // A pattern's subscriptions need a seat for each claim.
+            unsettled.claims_ahead = buffer.pace.quick().is_some() && self.seat.is_none();
             let held = unsettled.hold().map(|delay| buffer.hold(&unsettled.claim.tenant, delay));
             (held.unwrap_or_default(), buffer.messages.is_empty())
         };
@@ -203,8 +200,14 @@ impl Consumer {
         messages.into_iter().for_each(|it| self.settle(Unsettled::new(it.claim, Ending::Released)));
     }
 
-    /// Gives back the buffered messages, if `all` or if they have waited too long.
+    /// Buffers what settles have claimed. Gives back the buffered messages, if `all` or if they have
+    /// waited too long.
     pub(super) fn release_buffer(&self, all: bool) {
+        let claimed = std::mem::take(&mut *self.subscription.successors.lock());
+        for Successors { rows, asked, now, token } in claimed {
+            let batch = Batch::new(&self.subscription, Some(token), false, None);
+            self.accept(rows, (asked, now), &batch, None);
+        }
         self.seat.iter().filter(|_| all).for_each(Seat::give_back);
         let stale = self.buffer.lock().take_stale(&self.subscription.plan(), all, Instant::now());
         self.release(stale);

@@ -24,6 +24,7 @@ mod settle;
 mod slots;
 mod subscribe;
 mod subscription;
+mod successors;
 mod suspects;
 mod unpack;
 mod unsettled;

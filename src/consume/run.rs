@@ -137,7 +137,7 @@ fn submit_outcomes(
                         "the handler failed after its commit, so the message stays done",
                     );
                 }
-                unsettled::done(&claim, None);
+                unsettled::done(&claim, false);
                 continue;
             }
             (_, Err(interruption)) => Unsettled::new(claim, Ending::Interrupted(interruption)),

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::successors::Takers;
 use super::unsettled::Unsettled;
 use crate::history::History;
 use crate::instance::Instance;
@@ -206,7 +207,10 @@ impl Settler {
         self.weigh_declines(batch).await?;
         let store = &self.instance.store;
         let settles: Vec<_> = batch.iter_mut().map(|it| it.next_write(store.outages())).collect();
-        let settled = store.settle(&settles).await?;
+        let (takers, claimants) = Takers::of(batch);
+        let mut settled = store.settle(&settles, &claimants).await?;
+        let unwanted = takers.deliver(std::mem::take(&mut settled.successors), settled.now);
+        unwanted.into_iter().for_each(|it| self.submit(it, true));
         for (unsettled, settle) in std::mem::take(batch).into_iter().zip(&settles) {
             match settled.skipped.get(&settle.fence) {
                 None => unsettled.written(&settle.outcome, &settled),

@@ -5,13 +5,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::plan::Plan;
-use crate::instance::Instance;
+use super::rules::pick::Due;
+use crate::instance::{Instance, Token};
 use crate::runner::Runner;
-use crate::store::GroupRef;
+use crate::store::{Claimant, GroupRef, LimitRequest, Row, Settings};
+use crate::time::Micros;
 use crate::telemetry::Meter;
 use crate::throttle::Throttle;
 use crate::wake::{GroupLanes, TopicLanes};
@@ -34,6 +37,8 @@ pub(crate) struct Subscription {
     pub(super) own_settles: Arc<Runner>,
     /// Claims the later messages of ordered runs.
     pub(super) run_claims: OnceLock<Arc<Runner>>,
+    /// What settles have claimed, until the claim loop puts it into its buffer.
+    pub(super) successors: Mutex<Vec<Successors>>,
     /// Nothing more is claimed or started.
     pub(crate) stopped: CancellationToken,
     /// What still runs is cancelled.
@@ -43,6 +48,15 @@ pub(crate) struct Subscription {
     pub(super) meter: Arc<Meter>,
     pub(super) failure_log: Throttle,
     pub(super) plan: RwLock<Arc<Plan>>,
+}
+
+/// One claim. The database's clock read `now` at some moment after `asked`.
+#[derive(Debug)]
+pub(super) struct Successors {
+    pub(super) rows: Vec<Row>,
+    pub(super) asked: Instant,
+    pub(super) now: Micros,
+    pub(super) token: Token,
 }
 
 impl Subscription {
@@ -62,6 +76,7 @@ impl Subscription {
             held_up: AtomicBool::new(false),
             own_settles: instance.monitor.runner("settle", group.to_string()),
             run_claims: OnceLock::new(),
+successors: Mutex::default(),
             stopped: instance.shutdown.child_token(),
             cancelled: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -79,6 +94,33 @@ impl Subscription {
     /// Has the claim loop look again at what it may claim or start.
     pub(super) fn wake(&self) {
         self.lanes.claimer.notify_waiters();
+    }
+
+    /// What it could claim now.
+    pub(super) fn due(&self) -> Due {
+        let Self { topic, lanes, .. } = self;
+        let (direct, fair) = (topic.direct() == Some(lanes.id), lanes.settings().fair);
+        Due {
+            isolated: lanes.isolated.due_from().is_some(),
+            suspect: lanes.suspect.due_from().is_some(),
+            queued: lanes.queued.0.each_ref().map(|watch| watch.due_from().is_some()),
+            ready: lanes.ready.0.each_ref().map(|watch| watch.due_from().filter(|_| !fair)),
+            new: topic.new.0.each_ref().map(|watch| watch.due_from().filter(|_| direct)),
+            handoff: direct && !topic.channel.is_empty(),
+        }
+    }
+
+    /// For an ordinary claim that goes by these settings, and tells their limits nothing.
+    pub(super) fn claimant(&self, settings: Settings, token: &Token) -> Claimant {
+        Claimant {
+            instance: self.instance.store.instance,
+            group: self.group.clone(),
+            settings,
+            token: token.value,
+            settles_soon: false,
+            limits: LimitRequest::default(),
+            freed: Vec::new(),
+        }
     }
 
     /// As many as one claim can tell of.

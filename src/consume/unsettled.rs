@@ -14,7 +14,6 @@ use crate::history::{Event, Note};
 use crate::records::Status;
 use crate::send::RunPosition;
 use crate::store::{OrderingKey, Outcome, RunPart, Settle, Settled, Transition};
-use crate::time::Micros;
 use crate::{Failure, Priority};
 
 /// A message weighs 1, and 1 more for each of these, since the binary log repeats its payload.
@@ -37,6 +36,8 @@ pub(crate) struct Unsettled {
     pub(super) ended: Instant,
     /// Writing it has failed by itself, so it is written alone.
     pub(super) faulty: bool,
+    /// Its subscription's handlers are quick enough for claims ahead of a free handler.
+    pub(super) claims_ahead: bool,
 }
 
 impl Unsettled {
@@ -49,6 +50,7 @@ impl Unsettled {
             earlier: None,
             ended: Instant::now(),
             faulty: false,
+claims_ahead: false,
         };
         it.decide(ending);
         it.subscription().unsettled.fetch_add(it.weight(), Relaxed);
@@ -186,9 +188,13 @@ impl Unsettled {
     pub(super) fn written(&self, outcome: &Outcome, settled: &Settled) {
         let claim = &self.claim;
         let (Subscription { lanes, meter, .. }, now) = (self.subscription(), settled.now);
-        self.earlier.iter().flatten().for_each(|claim| done(claim, None));
+        self.earlier.iter().flatten().for_each(|claim| done(claim, false));
         let Outcome::Other(rewrite) = outcome else {
-            return done(claim, settled.passed_on.get(&claim.fence.row).map(|next| (*next, now)));
+            let successor = settled.passed_on.get(&claim.fence.row);
+            if let Some(Some(due)) = successor {
+                lanes.ready[Priority::Normal].expect(*due, now);
+            }
+            return done(claim, successor.is_some());
         };
         claim.free_slot();
         // Only now, because several instances may race to recover a crash.
@@ -242,16 +248,13 @@ impl Drop for Unsettled {
     }
 }
 
-/// The message is marked done. `successor` is the due time of the one that got its key, and the time.
-pub(super) fn done(claim: &Claim, successor: Option<(Micros, Micros)>) {
+/// The message is marked done. `passed_on` says that the next message of its ordering key got that key.
+pub(super) fn done(claim: &Claim, passed_on: bool) {
     let subscription = &claim.batch.subscription;
     subscription.meter.done();
     claim.free_slot();
-    if let Some((due, now)) = successor {
-        subscription.lanes.ready[Priority::Normal].expect(due, now);
-    }
     let held_key = claim.ordered && claim.position.as_ref().is_none_or(RunPosition::is_end);
-    if claim.owes || (held_key && successor.is_none()) {
+    if claim.owes || (held_key && !passed_on) {
         subscription.lanes.follow_up.nudge(Duration::ZERO);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::{Counts, Fence, GroupId, RowId, Transition};
+use super::{Counts, Fence, GroupId, Row, RowId, Transition};
 use crate::history::Note;
 use crate::time::Micros;
 
@@ -54,6 +54,9 @@ pub(crate) struct Settled {
     /// The claims that were not written. Those that map to `true` still hold, and their rows are
     /// locked by someone else. The others were lost.
     pub(crate) skipped: HashMap<Fence, bool>,
-    /// The rows that passed their ordering key on, with the due time of the message that got it.
-    pub(crate) passed_on: HashMap<RowId, Micros>,
+    /// The rows that passed their ordering key on, with the due time of the message that got it, unless
+    /// that one is claimed.
+    pub(crate) passed_on: HashMap<RowId, Option<Micros>>,
+    /// The messages that got a key and were claimed at once.
+    pub(crate) successors: Vec<Row>,
 }

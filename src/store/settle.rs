@@ -9,13 +9,13 @@ use super::backfill::HOLDS_PURGE;
 use super::claim::brief::Brief;
 use super::claim::runs;
 use super::outcome::{Outcome, Rewrite, Settle, Settled};
-use super::route::follow_up::pass_keys_on;
+use super::route::follow_up::{PassedOn, pass_keys_on};
 use super::rows::{self, BY_ID, matching};
 use super::sql::{NOW, NOW_MICROS, execute, fetch, fetch_each, get, list, with_json};
 use super::state::{CLAIMED, NO_TOKEN, has_status};
 use super::upkeep::purge;
 use super::{
-    Counts, Error, Fence, GroupId, Marks, OrderingKey, Result, RowId, Store, Transition, failures,
+    Claimant, Counts, Error, Fence, GroupId, Marks, OrderingKey, Result, RowId, Store, Transition, failures,
     tenants,
 };
 use crate::StopReason;
@@ -38,11 +38,12 @@ fn cancelled(found: &[MySqlRow]) -> Result<HashSet<RowId>> {
 }
 
 impl Store {
-    pub(crate) async fn settle(&self, all: &[Settle]) -> Result<Settled> {
-        self.work.run(|conn| Box::pin(self.settle_on(conn, all))).await
+    /// Also claims, for the `claimants`, the next messages of the ordering keys that it passes on.
+    pub(crate) async fn settle(&self, all: &[Settle], claimants: &[Claimant]) -> Result<Settled> {
+        self.work.run(|conn| Box::pin(self.settle_on(conn, all, claimants))).await
     }
 
-    async fn settle_on(&self, conn: &mut MySqlConnection, all: &[Settle]) -> Result<Settled> {
+    async fn settle_on(&self, conn: &mut MySqlConnection, all: &[Settle], claimants: &[Claimant]) -> Result<Settled> {
         let held = format!("AND ({CLAIMED} OR {NO_TOKEN})");
         let token = format!("IF({NO_TOKEN}, NULL, token) AS token");
         let claims = || all.chunk_by(|a, b| a.fence.token == b.fence.token).map(|claim| &claim[0]);
@@ -92,7 +93,7 @@ impl Store {
         let done: Vec<&Settle> =
             ours.iter().copied().filter(|it| it.outcome == Outcome::Done).collect();
         let holders = done.iter().filter(|it| it.ordered).map(|it| it.fence.row).collect();
-        let (passed_on, promotions) = pass_keys_on(conn, holders).await?;
+        let PassedOn { holders: passed_on, claimed: successors, sql: promotions } = pass_keys_on(conn, holders, claimants).await?;
         let mut sql = format!("/* mq:settle */ {promotions}");
         for ((token, group, key, owes), mut ids) in by_statement(&done, &locked, &passed_on) {
             if unkept.contains(&group) && !owes {
@@ -112,7 +113,7 @@ impl Store {
                 &claim.count_off(its.filter(|it| locked.get(&it.fence.row) == Some(&None)).count());
         }
         execute(conn, sql + "COMMIT").await?;
-        Ok(Settled { now, skipped, passed_on })
+        Ok(Settled { now, skipped, passed_on, successors })
     }
 
     /// Writes the outcomes other than done, with one statement for each kind of transition.
@@ -199,7 +200,7 @@ impl Store {
 fn by_statement(
     done: &[&Settle],
     tokens: &Tokens,
-    passed_on: &HashMap<RowId, Micros>,
+    passed_on: &HashMap<RowId, Option<Micros>>,
 ) -> BTreeMap<(Option<u64>, GroupId, OrderingKey, bool), Vec<RowId>> {
     let mut statements: BTreeMap<_, Vec<RowId>> = BTreeMap::new();
     for Settle { fence: Fence { row, token }, group, ordered, owes, .. } in done {

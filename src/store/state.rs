@@ -9,6 +9,7 @@
 //! NewTenant | New | Ready -> Queued  in a group that has tenants
 //! Ready | Queued | Suspect | Isolated -> Running
 //! Running -> Ready                 a retry, or a claim that is given back
+//! Blocked -> Running               in the settle of the message before it
 //! Blocked <-> Running              as a later message of a run
 //! Running -> Suspect | Isolated    its instance crashed
 //! Running -> Done | Dead | Closed  through FollowUp if it owes something, as does any other ending
@@ -233,6 +234,8 @@ pub(crate) enum Transition {
     Isolate,
     /// To `Running`, or from `Callback` to `CallbackRunning`.
     Claim,
+    /// From `Blocked` to `Running`. It holds its key from now on.
+    ClaimSuccessor,
     /// To `Callback`.
     QueueCallback,
     /// To `CallbackGivenUp`.
@@ -321,6 +324,7 @@ impl Transition {
                 State::CallbackRunning,
                 State::Running,
             ),
+            Self::ClaimSuccessor => to(State::Running, Status::Running, &by_due) + ", holds_key = 1",
             Self::QueueCallback => to(State::Callback, Status::Dead, &by_due),
             Self::GiveUpCallback => to(State::CallbackGivenUp, Status::Dead, NOW_MICROS),
             Self::End { status, key, callback } => {

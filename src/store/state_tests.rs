@@ -112,6 +112,7 @@ fn expected(transition: Transition, row: Row) -> Option<(State, Status, bool)> {
         (T::Claim, New(_) | Ready(_) | Queued(_) | Suspect | Isolated) => {
             (Running, S::Running, holds_key)
         }
+        (T::ClaimSuccessor, Blocked) => (Running, S::Running, true),
         (T::Claim, Callback) => (CallbackRunning, S::Dead, holds_key),
         (T::QueueCallback, CallbackRunning | CallbackGivenUp) => (Callback, S::Dead, holds_key),
         (T::GiveUpCallback, CallbackRunning) => (CallbackGivenUp, S::Dead, holds_key),
@@ -198,6 +199,7 @@ async fn every_transition_takes_every_row_where_the_model_says() {
     transitions.extend([
         Enqueue,
         Claim,
+        ClaimSuccessor,
         Resend,
         Reschedule,
         Admit,

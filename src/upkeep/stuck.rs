@@ -80,7 +80,7 @@ impl Reset {
                 outcome: release(counts, in_callback),
             };
             let (strays, _) = strays(&instance, &left, &[]).await?;
-            instance.store.settle(&Vec::from_iter(strays.into_iter().map(give_back))).await?;
+            instance.store.settle(&Vec::from_iter(strays.into_iter().map(give_back)), &[]).await?;
         }
 
         let by_group: HashMap<_, _> = all.iter().map(|it| (&it.subscription.group, it)).collect();

@@ -48,5 +48,6 @@ mod sending;
 mod setup;
 mod shutdown;
 mod stored_format;
+mod successors;
 mod support;
 mod tools;

@@ -1,7 +1,7 @@
 //! The compare-and-swap from pending to running. There are three ways to claim:
 //!
 //! - A [hand-off](handoff) updates rows by id, whose content the sender has left in memory.
-//! - An ordinary claim updates the first due rows of a lane.
+//! - An ordinary claim updates the first due rows of a lane. A settle makes one too, of [successors].
 //! - A [brief] claim lists those rows in `mq_claim` instead, if they will be settled soon.
 
 pub(super) mod brief;
@@ -10,6 +10,7 @@ pub(super) mod handoff;
 pub(super) mod limits;
 pub(super) mod rate;
 pub(super) mod runs;
+pub(super) mod successors;
 pub(super) mod take;
 
 use std::time::Duration;

@@ -10,13 +10,14 @@ use sqlx::MySqlConnection;
 use super::order::{self, KEYS_PER_STATEMENT, Key};
 use super::{Routed, debts};
 use crate::Priority;
+use crate::store::claim::successors;
 use crate::store::claim::take::take_ended;
 use crate::store::lane::{INDEX_ORDER, ONE_ROW};
 use crate::store::rows::{self, BY_ID, matching};
 use crate::store::sql::{execute, fetch, get, literal, micros, text};
 use crate::store::state::{keeps_order, key_hash};
 use crate::store::topic_lock::try_begin_with_lock;
-use crate::store::{Error, Lane, Progress, Result, RowId, State, Store, Transition, Window};
+use crate::store::{Claimant, Error, Lane, Progress, Result, Row, RowId, State, Store, Transition, Window};
 use crate::time::Micros;
 
 const ORPHANED: &str = "NOT EXISTS (SELECT 1 FROM mq_message m FORCE INDEX (PRIMARY)
@@ -31,8 +32,10 @@ struct Passing {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Successor {
-    /// This transaction has it locked, and it fell due at this time.
-    Ours(RowId, Micros),
+    /// This transaction has it locked, and makes it ready. It fell due at this time.
+    Ready(RowId, Micros),
+    /// This transaction has it locked, and claims it.
+    Claimed(RowId),
     /// Someone else has it locked, so the key stays where it is.
     Locked,
     Nobody,
@@ -58,14 +61,14 @@ async fn follow_up(
 ) -> Result<Option<Routed>> {
     let Some(now) = try_begin_with_lock(conn, &lane.topic).await? else { return Ok(None) };
     let (mut ended, progress) = take_ended(conn, lane, window, Micros(i64::MAX)).await?;
-    let passings = find_successors(conn, ended.clone()).await?;
+    let (passings, _) = find_successors(conn, ended.clone(), &[]).await?;
     pass_or_free(conn, &passings).await?;
     let mut routed = Routed::default();
     for Passing { holder, key, next } in passings {
         match next {
-            Successor::Ours(_, due) => routed.note_ready(key.group, Priority::Normal, due),
+            Successor::Ready(_, due) => routed.note_ready(key.group, Priority::Normal, due),
             Successor::Locked => ended.retain(|row| *row != holder),
-            Successor::Nobody => {}
+            Successor::Claimed(_) | Successor::Nobody => {}
         }
     }
     debts::pay(conn, &lane.topic, ended.clone()).await?;
@@ -75,74 +78,105 @@ async fn follow_up(
     Ok(Some(routed))
 }
 
-/// For a settle. Returns the holders that have a successor, with the due time of that one, and the
-/// statements that give it the key.
+/// What a settle does with the keys of its done messages.
+pub(crate) struct PassedOn {
+    /// The holders that have a successor, with the due time of that one unless it is claimed.
+    pub(crate) holders: HashMap<RowId, Option<Micros>>,
+    pub(crate) claimed: Vec<Row>,
+    /// The statements that do it.
+    pub(crate) sql: String,
+}
+
+/// The groups of the `claimants` get their successors claimed, and the others get them ready.
 pub(crate) async fn pass_keys_on(
     conn: &mut MySqlConnection,
     holders: Vec<RowId>,
-) -> Result<(HashMap<RowId, Micros>, String)> {
+    claimants: &[Claimant],
+) -> Result<PassedOn> {
     let passed = |passing: &Passing| match passing.next {
-        Successor::Ours(_, due) => Some((passing.holder, due)),
-        _ => None,
+        Successor::Ready(_, due) => Some((passing.holder, Some(due))),
+        Successor::Claimed(_) => Some((passing.holder, None)),
+        Successor::Locked | Successor::Nobody => None,
     };
-    let passings = find_successors(conn, holders).await?;
-    Ok((passings.iter().filter_map(passed).collect(), promotions(&passings)))
+    let (passings, claimed) = find_successors(conn, holders, claimants).await?;
+    let sql = promotions(&passings) + &successors::claim_sql(&claimed, claimants);
+    Ok(PassedOn { holders: passings.iter().filter_map(passed).collect(), claimed, sql })
 }
 
 /// For each of these locked holders, locks the lowest id in its key's line, if there is one.
-async fn find_successors(conn: &mut MySqlConnection, holders: Vec<RowId>) -> Result<Vec<Passing>> {
-    let Some(holders) = matching(holders) else {
-        return Ok(Vec::new());
-    };
+async fn find_successors(
+    conn: &mut MySqlConnection,
+    holders: Vec<RowId>,
+    claimants: &[Claimant],
+) -> Result<(Vec<Passing>, Vec<Row>)> {
+    let Some(holders) = matching(holders) else { return Ok(Default::default()) };
     let passing = format!("{holders} AND holds_key = 1 AND NOT {}", keeps_order());
-    lock_successors(conn, &format!("mq_message h FORCE INDEX (PRIMARY) WHERE {passing}")).await
+    let holders = format!("mq_message h FORCE INDEX (PRIMARY) WHERE {passing}");
+    lock_successors(conn, &holders, claimants).await
 }
 
-/// `holders` is a table `h` with the columns of `mq_message` that name a row and a key.
-async fn lock_successors(conn: &mut MySqlConnection, holders: &str) -> Result<Vec<Passing>> {
+/// `holders` is a table `h` with the columns of `mq_message` that name a row and a key. Also returns
+/// the successors that the `claimants` can have.
+async fn lock_successors(
+    conn: &mut MySqlConnection,
+    holders: &str,
+    claimants: &[Claimant],
+) -> Result<(Vec<Passing>, Vec<Row>)> {
     let sql = format!(
         "SELECT h.id, h.copy, h.group_id, h.ordering_key, (
-            SELECT CONCAT('[', m.id, ',', m.copy, ',', {due} + {ONE_ROW}, ']')
+            SELECT CONCAT('[', m.id, ',', m.copy + {ONE_ROW}, ']')
             FROM mq_message m FORCE INDEX (by_lane)
             WHERE m.topic = h.topic AND m.state = {blocked} AND m.group_id = h.group_id
                 AND m.sort_key = {hash} AND m.ordering_key = h.ordering_key
             {INDEX_ORDER}, m.id LIMIT 1) AS successor
         FROM {holders}",
-        due = micros("m.execute_at"),
         blocked = State::Blocked,
         hash = key_hash("h.ordering_key"),
     );
-    let (mut passings, mut nexts) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
     for row in fetch(conn, sql).await? {
         let next = get::<Option<&[u8]>>(&row, "successor")?.map(serde_json::from_slice).transpose();
-        let next = match next.map_err(Error::unexpected)? {
-            Some((id, copy, due)) => {
-                nexts.push(RowId { copy, id });
-                Successor::Ours(RowId { copy, id }, Micros(due))
-            }
-            None => Successor::Nobody,
-        };
-        passings.push(Passing { holder: RowId::read(&row)?, key: Key::read(&row)?, next });
+        let next = next.map_err(Error::unexpected)?.map(|(id, copy)| RowId { copy, id });
+        found.push((RowId::read(&row)?, Key::read(&row)?, next));
     }
 
-    let locked = rows::lock(conn, nexts, &format!("state = {}", State::Blocked)).await?;
-    for Passing { next, .. } in &mut passings {
-        if matches!(next, Successor::Ours(row, _) if !locked.contains(row)) {
-            *next = Successor::Locked;
-        }
+    let columns = match claimants {
+        [] => format!("{} AS due", micros("execute_at")),
+        _ => successors::columns(claimants),
+    };
+    let (nexts, blocked) =
+        (found.iter().filter_map(|it| it.2).collect(), format!("state = {}", State::Blocked));
+    let locked = rows::lock_and_read(conn, None, nexts, &columns, &blocked).await?.rows;
+    let (claimed, mut fates) = (successors::read(&locked)?, HashMap::new());
+    for row in &locked {
+        let id = RowId::read(row)?;
+        fates.insert(id, Successor::Ready(id, Micros(get(row, "due")?)));
     }
-    Ok(passings)
+    fates.extend(claimed.iter().map(|row| (row.id, Successor::Claimed(row.id))));
+    let fate = |next| fates.get(&next).copied().unwrap_or(Successor::Locked);
+    let passings = found.into_iter().map(|(holder, key, next)| Passing {
+        holder,
+        key,
+        next: next.map_or(Successor::Nobody, fate),
+    });
+    Ok((passings.collect(), claimed))
 }
 
-/// The statements that give each key to its successor.
+/// The statements that give each key to its successor, and make those ready that are not claimed.
 fn promotions(passings: &[Passing]) -> String {
-    let promoted = passings.iter().filter_map(|passing| match passing.next {
-        Successor::Ours(row, _) => Some((&passing.key, row)),
-        _ => None,
-    });
-    let Some(ids) = matching(promoted.clone().map(|(_, row)| row)) else { return String::new() };
-    let holders = order::holders_sql(promoted.map(|(key, row)| (key, row.id)));
-    format!("UPDATE {BY_ID} SET {} WHERE {ids}; {holders};", Transition::Ready.sql())
+    let (mut holders, mut ready) = (Vec::new(), Vec::new());
+    for Passing { key, next, .. } in passings {
+        if let Successor::Ready(row, _) | Successor::Claimed(row) = *next {
+            holders.push((key, row.id));
+            ready.extend(matches!(next, Successor::Ready(..)).then_some(row));
+        }
+    }
+    if holders.is_empty() {
+        return String::new();
+    }
+    let update = |ids| format!("UPDATE {BY_ID} SET {} WHERE {ids};", Transition::Ready.sql());
+    let ready = matching(ready).map(update).unwrap_or_default();
+    format!("{ready} {};", order::holders_sql(holders.into_iter()))
 }
 
 /// Needs the topic's lock.
@@ -181,7 +215,7 @@ async fn sweep(conn: &mut MySqlConnection, from: Option<&Key>) -> Result<Option<
                 topic = literal(topic),
                 keys = order::condition(&keys),
             );
-            let passings = lock_successors(conn, &holders).await?;
+            let (passings, _) = lock_successors(conn, &holders, &[]).await?;
             pass_or_free(conn, &passings).await?;
             execute(conn, "COMMIT").await?;
         }
