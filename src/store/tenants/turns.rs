@@ -23,6 +23,8 @@ use crate::time::Micros;
 const MOST_TENANTS: usize = 200;
 /// A longer `UNION` needs more open tables than the server caches, and costs four times as much.
 const UNION_PARTS: usize = 50;
+/// The server tests each row that a read finds against each of its tenants.
+const TENANTS_PER_READ: usize = 25;
 /// How many times to look further along, while other instances have the first tenants locked.
 const LOOKS: usize = 4;
 /// How far a pass goes back, for tenants whose transaction committed late.
@@ -154,27 +156,43 @@ async fn first_rows(
             total(turns),
         )
     };
-    // One read serves all tenants that have few messages. Where it is cut short, the rest get one each.
-    let mut found = read_entries(conn, select(&turns)).await?;
-    if let Some(&(cut, _)) =
-        found.last().filter(|_| turns.len() > 1 && found.len() == total(&turns))
-    {
-        found.retain(|(hash, _)| *hash < cut);
-        let rest = turns.iter().filter(|(turn, _)| turn.allowance.hash >= cut);
-        let selects = Vec::from_iter(rest.map(|turn| select(&[*turn])));
-        let unions = selects.chunks(UNION_PARTS).map(|parts| parts.join(" UNION ALL "));
-        found.extend(read_entries(conn, join(unions, ";")).await?);
+    // One read serves many tenants that have few messages. Where it is cut short, the rest get one each.
+    let mut found =
+        read_entries(conn, turns.chunks(TENANTS_PER_READ).map(select).collect()).await?;
+    let mut again = Vec::new();
+    for turns in turns.chunks(TENANTS_PER_READ).filter(|turns| turns.len() > 1) {
+        let counts =
+            turns.iter().map(|(turn, _)| (turn.allowance.hash, entries_of(&found, turn).len()));
+        if counts.clone().map(|(_, count)| count).sum::<usize>() == total(turns) {
+            let cut = counts.filter(|(_, count)| *count > 0).map(|(hash, _)| hash).max();
+            again.extend(turns.iter().filter(|(turn, _)| Some(turn.allowance.hash) >= cut));
+        }
+    }
+    if !again.is_empty() {
+        let hashes: HashSet<i64> = again.iter().map(|(turn, _)| turn.allowance.hash).collect();
+        found.retain(|(hash, _)| !hashes.contains(hash));
+        found.extend(
+            read_entries(conn, again.into_iter().map(|turn| select(&[turn])).collect()).await?,
+        );
+        found.sort_unstable_by_key(|(hash, row)| (*hash, row.id));
     }
     let of_turn = |(turn, limit): &(&Turn, usize)| {
-        let from = found.partition_point(|(hash, _)| *hash < turn.allowance.hash);
-        let own = found[from..].iter().take_while(|(hash, _)| *hash == turn.allowance.hash);
-        own.take(*limit).map(|(_, row)| *row).collect()
+        entries_of(&found, turn).iter().take(*limit).map(|(_, row)| *row).collect()
     };
     Ok(turns.iter().map(of_turn).collect())
 }
 
-/// The tenant's hash and the id of each row that `sql` selects, in the order of the index.
-async fn read_entries(conn: &mut MySqlConnection, sql: String) -> Result<Vec<(i64, RowId)>> {
+fn entries_of<'a>(sorted: &'a [(i64, RowId)], turn: &Turn) -> &'a [(i64, RowId)] {
+    let from = &sorted[sorted.partition_point(|(hash, _)| *hash < turn.allowance.hash)..];
+    &from[..from.partition_point(|(hash, _)| *hash == turn.allowance.hash)]
+}
+
+/// The tenant's hash and the id of each row that these select, in the order of the index.
+async fn read_entries(
+    conn: &mut MySqlConnection,
+    selects: Vec<String>,
+) -> Result<Vec<(i64, RowId)>> {
+    let sql = join(selects.chunks(UNION_PARTS).map(|parts| parts.join(" UNION ALL ")), ";");
     let entry = |row| Ok((get(row, "sort_key")?, RowId::read(row)?));
     let mut entries = fetch(conn, sql).await?.iter().map(entry).collect::<Result<Vec<_>>>()?;
     entries.sort_unstable_by_key(|(hash, row): &(i64, RowId)| (*hash, row.id));
