@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::DropGuard;
@@ -24,6 +25,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Among very many topics the loop rests this many times as long as a look takes.
 const REST_FACTOR: u32 = 20;
 const LONGEST_REST: Duration = Duration::from_secs(10);
+/// Joining a topic can take a commit. This leaves connections for claims and settles.
+const JOINS_AT_ONCE: usize = 3;
 
 fn subject((wildcard, group): &Name) -> String {
     format!("group {group:?} of {wildcard}")
@@ -195,16 +198,14 @@ impl Task for Finder {
         let began = Instant::now();
         let topics = store.topics_under(&prefixes, &mut self.seen).await?;
         self.rest = (began.elapsed() * REST_FACTOR).clamp(LOOK_EVERY, LONGEST_REST);
-        let mut result = Ok(());
+        let mut joins = Vec::new();
         for topic in &topics {
-            for name in &names {
-                if name.0.matches(topic) {
-                    // A topic that fails must not keep the later ones waiting.
-                    result = result.and(subscriptions.join(name, topic).await);
-                }
-            }
+            let matching = names.iter().filter(|name| name.0.matches(topic));
+            joins.extend(matching.map(|name| subscriptions.join(name, topic)));
         }
-        result
+        // A topic that fails must not keep the later ones waiting.
+        let joined: Vec<_> = stream::iter(joins).buffer_unordered(JOINS_AT_ONCE).collect().await;
+        joined.into_iter().collect()
     }
 
     async fn wait(&mut self) {
