@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::instance::Instance;
@@ -17,6 +18,8 @@ use crate::time::Micros;
 use crate::wake::{Sizer, TopicLanes, Watch, sleep_until_any};
 
 const BATCH_ROWS: usize = 1000;
+/// For a flood while others send too, since they wait for each of its turns. It costs the flood a sixth.
+const SHARED_BATCH_ROWS: usize = 300;
 /// The span of `sort_key` over which tenants that name one due time are spread.
 const ONE_INSTANT: Duration = Duration::from_micros(1024);
 /// Messages that fell due this lately take turns with an older backlog.
@@ -28,8 +31,8 @@ pub(crate) async fn run(
     stopped: CancellationToken,
 ) {
     let runner = instance.monitor.runner("route", format!("topic {:?}", topic.topic));
-    let mut router =
-        Router { instance, topic, stopped, sizer: Sizer::default(), turns: HashMap::new() };
+    let (sizer, turns, shared_at) = Default::default();
+    let mut router = Router { instance, topic, stopped, sizer, turns, shared_at };
     while !router.stopped.is_cancelled() {
         runner.round(&mut router).await;
     }
@@ -42,6 +45,8 @@ struct Router {
     sizer: Sizer,
     /// For each lane that is [taken in turns](Self::takes_turns), the `sort_key` whose turn is next.
     turns: HashMap<Lane, Position>,
+    /// When a few other messages last had their turn behind a flood.
+    shared_at: Option<Instant>,
 }
 
 impl Task for Router {
@@ -103,7 +108,9 @@ impl Router {
         let (store, lane) = (&self.instance.store, &watch.lane);
         // After a failure it begins again, or what lies before could wait for good.
         let turn = self.turns.remove(lane);
-        let window = self.sizer.window(turn.unwrap_or(pass.from), BATCH_ROWS);
+        let shared = self.shared_at.is_some_and(|at| at.elapsed() < RECENT);
+        let rows = if shared { SHARED_BATCH_ROWS } else { BATCH_ROWS };
+        let window = self.sizer.window(turn.unwrap_or(pass.from), rows);
         let result = match lane.state {
             State::NewKeyed | State::NewOrdered => store.line_up(lane, window).await,
             State::FollowUp => store.follow_up(lane, window).await,
@@ -119,6 +126,9 @@ impl Router {
             return Ok(());
         };
         self.sizer.learn(Some(&progress));
+        if turn.is_some() && progress.rows > 0 && progress.more.is_none() {
+            self.shared_at = Some(Instant::now());
+        }
         if let Some(more) = progress.more.filter(|_| self.takes_turns(lane.state)) {
             let next = next_turn(lane.state.sorted_by(), window.from.at..more.at, progress.now);
             self.turns.extend(next.map(|at| (lane.clone(), Position::at(at))));

@@ -17,7 +17,7 @@ const STAYS_FAST: Duration = Duration::from_millis(250);
 /// How far behind the database's clock the floor stays, for transactions that commit late.
 const SLACK: Duration = Duration::from_millis(50);
 /// How often a slow lane is offered to the scan again.
-const RETRY_SCAN: Duration = Duration::from_secs(1);
+const RETRY_SCAN: Duration = Duration::from_millis(250);
 const LONGEST_REST: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
