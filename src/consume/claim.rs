@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::claimed::Batch;
 use super::consumer::Consumer;
 use super::plan::Plan;
 use super::rules::pick::{Limited, Source, pick};
+use super::rules::prefetch;
 use super::run::start_calls;
 use super::slots::Seat;
 use super::subscription::Subscription;
@@ -75,7 +77,7 @@ impl Task for Claimer<'_> {
     }
 }
 
-impl Claimer<'_> {
+impl<'a> Claimer<'a> {
     async fn claim_next(&mut self) -> store::Result<()> {
         let Consumer { subscription, shared, .. } = &**self.consumer;
         if !subscription.wait_until_alive().await {
@@ -155,9 +157,9 @@ impl Claimer<'_> {
         containment: Option<Containment>,
     ) -> store::Result<()> {
         let Consumer { subscription, pacing, .. } = &**self.consumer;
-        let Subscription { topic, instance, freed, .. } = &**subscription;
-        let turn = topic.claims.acquire().await;
-        let Some(pass) = watch.pass() else { return Ok(()) };
+        let Subscription { topic, instance, freed, stopped, .. } = &**subscription;
+        let turn = (self.wait_for_settles(plan, room).await, topic.claims.acquire().await);
+        let Some(pass) = watch.pass().filter(|_| !stopped.is_cancelled()) else { return Ok(()) };
         let (token, asked) = (instance.token(), Instant::now());
         let (window, mut by) =
             (self.sizer.window(pass.from, room), self.consumer.claimant(plan, &token));
@@ -190,6 +192,9 @@ impl Claimer<'_> {
         if rows.is_empty() {
             // An expired backlog keeps claims busy without a call, and must not hold a pattern's slots.
             self.consumer.seat.iter().for_each(Seat::give_back);
+            if progress.crowded && progress.more.is_some() {
+                sleep(prefetch::after_lost_race(asked.elapsed(), fastrand::f64())).await;
+            }
         } else {
             pacing.time_claim(asked.elapsed());
         }
@@ -215,6 +220,16 @@ impl Claimer<'_> {
             self.breathe(asked).await;
         }
         Ok(())
+    }
+
+    /// Claims ahead from a backlog take turns, at the pace of the instance's settles. Others never wait.
+    async fn wait_for_settles(&self, plan: &Plan, room: usize) -> Option<SemaphorePermit<'a>> {
+        let Consumer { subscription, shared, .. } = &**self.consumer;
+        let rows = self.sizer.rows(room);
+        if !self.sizer.in_backlog || rows <= self.consumer.room(plan).idle {
+            return None;
+        }
+        subscription.stopped.run_until_cancelled(shared.settler.admit(rows)).await?
     }
 
     /// Claims by id what this instance's commits have left in the channel.

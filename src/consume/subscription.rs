@@ -14,9 +14,9 @@ use super::rules::pick::Due;
 use crate::instance::{Instance, Token};
 use crate::runner::Runner;
 use crate::store::{Claimant, GroupRef, LimitRequest, Row, Settings};
-use crate::time::Micros;
 use crate::telemetry::Meter;
 use crate::throttle::Throttle;
+use crate::time::Micros;
 use crate::wake::{GroupLanes, TopicLanes};
 
 #[derive(Debug)]
@@ -76,7 +76,7 @@ impl Subscription {
             held_up: AtomicBool::new(false),
             own_settles: instance.monitor.runner("settle", group.to_string()),
             run_claims: OnceLock::new(),
-successors: Mutex::default(),
+            successors: Mutex::default(),
             stopped: instance.shutdown.child_token(),
             cancelled: CancellationToken::new(),
             tasks: TaskTracker::new(),

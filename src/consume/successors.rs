@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::claimed::Batch;
 use super::rules::pick::pick;
 use super::rules::policy::Ending;
-use super::subscription::{Successors, Subscription};
+use super::subscription::{Subscription, Successors};
 use super::unsettled::Unsettled;
 use crate::instance::Token;
 use crate::store::{Claimant, GroupId, Row};
@@ -32,7 +32,11 @@ impl Takers {
             // Only a claim from a lane checks a limit, and whatever waits in a lane goes first.
             let unlimited = !settings.fair && !settings.limits.group.any();
             let has_nothing_else = pick(&subscription.due()).is_none();
-            if unlimited && has_nothing_else && token.is_safe() && !subscription.stopped.is_cancelled() {
+            if unlimited
+                && has_nothing_else
+                && token.is_safe()
+                && !subscription.stopped.is_cancelled()
+            {
                 claimants.push(subscription.claimant(settings, &token));
                 by_group.insert(id, (subscription.clone(), token));
             }
@@ -49,7 +53,9 @@ impl Takers {
             let mut waiting = subscription.successors.lock();
             if subscription.stopped.is_cancelled() {
                 let batch = Batch::new(&subscription, Some(token), false, None);
-                unwanted.extend(rows.iter().map(|it| Unsettled::new(batch.claim(it), Ending::Released)));
+                unwanted.extend(
+                    rows.iter().map(|it| Unsettled::new(batch.claim(it), Ending::Released)),
+                );
             } else if !rows.is_empty() {
                 waiting.push(Successors { rows, asked: self.asked, now, token });
                 subscription.wake();

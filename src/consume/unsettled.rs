@@ -50,7 +50,7 @@ impl Unsettled {
             earlier: None,
             ended: Instant::now(),
             faulty: false,
-claims_ahead: false,
+            claims_ahead: false,
         };
         it.decide(ending);
         it.subscription().unsettled.fetch_add(it.weight(), Relaxed);

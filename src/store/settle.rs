@@ -15,8 +15,8 @@ use super::sql::{NOW, NOW_MICROS, execute, fetch, fetch_each, get, list, with_js
 use super::state::{CLAIMED, NO_TOKEN, has_status};
 use super::upkeep::purge;
 use super::{
-    Claimant, Counts, Error, Fence, GroupId, Marks, OrderingKey, Result, RowId, Store, Transition, failures,
-    tenants,
+    Claimant, Counts, Error, Fence, GroupId, Marks, OrderingKey, Result, RowId, Store, Transition,
+    failures, tenants,
 };
 use crate::StopReason;
 use crate::limits::split;
@@ -43,7 +43,12 @@ impl Store {
         self.work.run(|conn| Box::pin(self.settle_on(conn, all, claimants))).await
     }
 
-    async fn settle_on(&self, conn: &mut MySqlConnection, all: &[Settle], claimants: &[Claimant]) -> Result<Settled> {
+    async fn settle_on(
+        &self,
+        conn: &mut MySqlConnection,
+        all: &[Settle],
+        claimants: &[Claimant],
+    ) -> Result<Settled> {
         let held = format!("AND ({CLAIMED} OR {NO_TOKEN})");
         let token = format!("IF({NO_TOKEN}, NULL, token) AS token");
         let claims = || all.chunk_by(|a, b| a.fence.token == b.fence.token).map(|claim| &claim[0]);
@@ -93,7 +98,8 @@ impl Store {
         let done: Vec<&Settle> =
             ours.iter().copied().filter(|it| it.outcome == Outcome::Done).collect();
         let holders = done.iter().filter(|it| it.ordered).map(|it| it.fence.row).collect();
-        let PassedOn { holders: passed_on, claimed: successors, sql: promotions } = pass_keys_on(conn, holders, claimants).await?;
+        let PassedOn { holders: passed_on, claimed: successors, sql: promotions } =
+            pass_keys_on(conn, holders, claimants).await?;
         let mut sql = format!("/* mq:settle */ {promotions}");
         for ((token, group, key, owes), mut ids) in by_statement(&done, &locked, &passed_on) {
             if unkept.contains(&group) && !owes {

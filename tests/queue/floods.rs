@@ -2,7 +2,7 @@
 
 use sqlx::{AssertSqlSafe, MySqlConnection, Row};
 
-use crate::support::proxy::Proxy;
+use crate::support::proxy::{Fault, Proxy};
 use crate::support::*;
 
 const TEXTS: Topic<String> = Topic::new("texts");
@@ -169,4 +169,26 @@ async fn rows_read(conn: &mut MySqlConnection) -> u64 {
         "SHOW SESSION STATUS WHERE Variable_name IN ('Handler_read_key', 'Handler_read_next')";
     let counters = conn.fetch_all(sql).await.unwrap();
     counters.iter().map(|row| row.get_unchecked::<&str, _>(1).parse::<u64>().unwrap()).sum()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn many_backlogs_are_claimed_no_faster_than_the_instance_settles() {
+    let db = Db::new().await;
+    db.plant(24_000, "topic, payload", "CONCAT('t', n % 8), '1'").await;
+    let proxy = Proxy::to(&db).await;
+    proxy.rule(|sql| sql.contains("mq:settle").then_some(Fault::Swallow));
+    let (queue, (seen, log)) = (db.queue_on(proxy.pool.clone(), |_| ()).await, Log::pair());
+    for topic in (0..8).map(|n| Topic::<u64>::parse(format!("t{n}")).unwrap()) {
+        let log = log.clone();
+        queue.subscribe(&topic).handle(|it| async move { log.push(it.payload) }).await.unwrap();
+    }
+    seen.reach(2000).await;
+
+    // A topic without a backlog still gets its claims, which the others would have used too.
+    let quiet = record(queue.subscribe(&JOBS)).await;
+    for n in 0..30 {
+        send(&queue, n).await;
+        assert_eq!(quiet.take(1).await, [n]);
+    }
+    assert!(seen.len() < 16_000, "{} were handled", seen.len());
 }

@@ -70,6 +70,12 @@ pub(crate) fn room(pace: Pace, load: Load) -> Room {
     Room { idle, total: idle.saturating_add(if free * 2 >= ahead { free } else { 0 }) }
 }
 
+/// How long to stay away after other instances had every row of a claim that `took` so long. Instances
+/// that all go on at once would race for the next rows too. `random` is between 0 and 1.
+pub(crate) fn after_lost_race(took: Duration, random: f64) -> Duration {
+    (took * 8).min(2 * HORIZON).mul_f64(random)
+}
+
 /// Whether a subscription that has claimed `held` bytes ahead must stop, with `left` of the queue's
 /// `budget`. None gets more than the others leave, and each gets a little whatever they hold.
 pub(crate) fn out_of_bytes(held: usize, left: usize, budget: usize) -> bool {
@@ -106,6 +112,12 @@ mod tests {
             Room { idle: 1, total: 1 }
         );
         assert_eq!(room(pace, Load { running: 0, unsettled: MOST_UNSETTLED, ..load }).total, 0);
+    }
+
+    #[test]
+    fn the_pause_after_a_lost_race_grows_with_the_claim_up_to_a_bound() {
+        let pause = |took| after_lost_race(Duration::from_millis(took), 0.5).as_millis();
+        assert_eq!([1, 10, 60_000].map(pause), [4, 40, 100]);
     }
 
     #[test]

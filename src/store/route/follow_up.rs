@@ -17,7 +17,9 @@ use crate::store::rows::{self, BY_ID, matching};
 use crate::store::sql::{execute, fetch, get, literal, micros, text};
 use crate::store::state::{keeps_order, key_hash};
 use crate::store::topic_lock::try_begin_with_lock;
-use crate::store::{Claimant, Error, Lane, Progress, Result, Row, RowId, State, Store, Transition, Window};
+use crate::store::{
+    Claimant, Error, Lane, Progress, Result, Row, RowId, State, Store, Transition, Window,
+};
 use crate::time::Micros;
 
 const ORPHANED: &str = "NOT EXISTS (SELECT 1 FROM mq_message m FORCE INDEX (PRIMARY)
