@@ -3,12 +3,12 @@
 use humantime_serde::re::humantime;
 
 use super::fields::{self, DAY, Field, WEEKDAY};
-use super::rule::{self, EVERY};
+use super::syntax::{self, EVERY};
 
 /// Why a rule that can be read is still refused.
 pub(super) fn objection(text: &str, zone: &str) -> Option<String> {
     let Some(interval) = text.strip_prefix(EVERY) else { return ambiguous_weekdays(text) };
-    match rule::time_zone(zone) {
+    match syntax::time_zone(zone) {
         Err(error) => Some(error.to_string()),
         Ok(_) if zone.eq_ignore_ascii_case("UTC") => None,
         Ok(_) => Some(format!(
@@ -54,7 +54,7 @@ fn ambiguous_weekdays(text: &str) -> Option<String> {
             let days: Vec<String> = days.split('-').map(name).collect();
             (field == WEEKDAY).then(|| format!("{and}{}{suffix}", days.join("-")))
         });
-        Some(named).filter(|named| !fields::numbers_weekdays(named) && rule::cron(named).is_ok())
+        Some(named).filter(|named| !fields::numbers_weekdays(named) && syntax::cron(named).is_ok())
     };
     let as_in_cron = format!("{:?} as cron counts, with Monday as 1", with_names(0)?);
     let as_in_quartz = with_names(1).map(|named| format!("{named:?} as Quartz counts, or "));
@@ -67,13 +67,13 @@ fn ambiguous_weekdays(text: &str) -> Option<String> {
 /// Amazon's six fields run from the minute to the year, and have a `?` for one of the days.
 fn year_without_seconds(text: &str) -> Option<String> {
     let with_seconds = format!("0 {text}");
-    (text.contains('?') && fields::split(text).len() == 6 && rule::cron(&with_seconds).is_ok())
+    (text.contains('?') && fields::split(text).len() == 6 && syntax::cron(&with_seconds).is_ok())
         .then(|| format!("six fields begin with the second, so write {with_seconds:?}"))
 }
 
 fn backward_ranges(text: &str) -> Option<String> {
     let forward = fields::rewrite(text, unwrap_range);
-    let readable = rule::cron(&forward).is_ok();
+    let readable = syntax::cron(&forward).is_ok();
     readable.then(|| format!("a range cannot run backwards, so write {forward:?}"))
 }
 
@@ -115,7 +115,7 @@ fn days_before_the_last(text: &str) -> Option<String> {
 fn bad_field(text: &str) -> Option<String> {
     fields::split(text).into_iter().find_map(|(suspect, written)| {
         let alone = fields::rewrite(text, |field, _| (field != suspect).then(|| "*".into()));
-        let (error, Field { name, least, most, .. }) = (rule::cron(&alone).err()?, suspect);
+        let (error, Field { name, least, most, .. }) = (syntax::cron(&alone).err()?, suspect);
         let error = error.to_string();
         Some(format!(
             "the {name} ({least} to {most}) cannot be {written:?}: {}",

@@ -10,6 +10,7 @@ mod liveness;
 mod reconcile;
 mod rule;
 mod scheduler;
+mod syntax;
 mod ticker;
 
 pub use builder::{CatchUp, ScheduleBuilder};

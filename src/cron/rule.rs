@@ -3,18 +3,16 @@
 use std::time::Duration;
 
 use croner::Cron;
-use croner::errors::CronError;
-use croner::parser::{CronParser, FixedTimeRule};
 use humantime_serde::re::humantime;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use super::{advice, fields};
+use super::advice;
+use super::syntax::{EVERY, cron, time_zone};
 use crate::Error;
 use crate::limits::{check_bytes, check_duration};
 use crate::time::Micros;
 
-pub(super) const EVERY: &str = "every ";
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// A tick is missed when it is later than a tenth of the way to the next, within these bounds.
 const LEAST_GRACE: Duration = Duration::from_secs(2);
@@ -29,25 +27,6 @@ pub(super) enum Rule {
 
 pub(super) fn refusal(text: &str, reason: &str) -> Error {
     Error::invalid(format!("{text:?} is not a schedule: {reason}"))
-}
-
-pub(super) fn time_zone(name: &str) -> Result<TimeZone, Error> {
-    TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
-        Error::invalid(format!("{name:?} is not a time zone such as \"Europe/Berlin\" or \"UTC\""))
-    })
-}
-
-pub(super) fn cron(text: &str) -> Result<Cron, CronError> {
-    let parser = CronParser::builder()
-        // So that "30 2,14 * * *" is kept through a change of the clocks, as "30 2 * * *" is.
-        .fixed_time_rule(FixedTimeRule::NoWildcard)
-        // As in "0/15".
-        .sloppy_ranges(true);
-    parser.build().parse(text).or_else(|error| match fields::numbers_weekdays(text) {
-        true => Err(error),
-        // Only Quartz's numbering reads "FRI-MON", and names mean the same days in it.
-        false => parser.alternative_weekdays(true).build().parse(text),
-    })
 }
 
 impl Rule {
