@@ -78,7 +78,7 @@ impl<T> Message<T> {
 
     /// As [`begin`](Self::begin), for a batch: the commit marks all these messages done, or none.
     ///
-    /// They may be only some of the batch. Those of an [ordered run](crate::SubscribeBuilder::ordered_runs)
+    /// They may be only some of the batch. Those of [one ordering key](crate::SubscribeBuilder::many_per_key)
     /// must leave out no earlier one that is not committed yet, or it is an [`Error::InvalidInput`].
     /// A message that is sent in it gets their tenant only if they all have the same.
     pub fn begin_all<'a, I>(messages: I) -> BoxFuture<'static, Result<Tx, Error>>
@@ -90,11 +90,7 @@ impl<T> Message<T> {
         let handler_txs = messages.iter().map(|it| it.handler_tx.clone()).collect();
         let tenant = messages.first().and_then(|first| first.tenant.clone());
         let tenant = tenant.filter(|_| messages.windows(2).all(|it| it[0].tenant == it[1].tenant));
-        Box::pin(async move {
-            let mut tx = Tx::settling(handler_txs).await?;
-            tx.tenant = tenant.map(String::into_bytes);
-            Ok(tx)
-        })
+        Box::pin(async move { Ok(Tx::settling(handler_txs).await?.inheriting(tenant)) })
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! The statements are in `store::send::insert`.
 
+use super::inherit::Inherited;
 use super::tx::Target;
 use super::{InTransaction, Outbox, Outgoing};
 use crate::store::{Draft, Guard};
@@ -34,13 +35,14 @@ impl Outbox {
 
         let (sent, tx) = match target {
             Target::Ours(tx) => {
-                tx.fill_in_defaults(&mut drafts);
+                Inherited::apply(tx, &mut drafts);
                 let guard = Guard::OwnTx { alive: tx.is_alive() };
                 let (store, conn) = tx.start_write()?;
                 let sent = store.insert(conn, guard, topic, &drafts, nonce).await;
                 (tx.finish_write(sent)?, Some(tx))
             }
             Target::Plain(conn) => {
+                Inherited::apply(conn, &mut drafts);
                 (self.store.insert(conn, Guard::Savepoint, topic, &drafts, nonce).await?, None)
             }
         };

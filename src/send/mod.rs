@@ -4,6 +4,7 @@
 mod amend;
 mod builder;
 mod handler_tx;
+mod inherit;
 mod insert;
 mod keys;
 mod outbox;

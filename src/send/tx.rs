@@ -12,9 +12,10 @@ use parking_lot::Mutex;
 use sqlx::pool::PoolConnection;
 use sqlx::{MySql, MySqlConnection, Transaction};
 
+use super::inherit::{Inherited, Listing};
 use super::{HandlerTx, Outbox, TxOutcome};
 use crate::finish::to_the_end;
-use crate::store::{Draft, PooledTx, Store};
+use crate::store::{PooledTx, Store};
 use crate::wake::Handoff;
 use crate::{Error, Failure};
 
@@ -24,13 +25,14 @@ use crate::{Error, Failure};
 /// it back, and its connection returns to the pool clean or not at all.
 #[must_use = "a transaction that is dropped rolls back"]
 pub struct Tx {
-    pooled: PooledTx,
+    /// Before `pooled`, so that it is dropped first.
+    listing: Option<Listing>,
+    /// Boxed, so that the connection keeps its address.
+    pooled: Box<PooledTx>,
     state: State,
     /// One for each message that its commit marks done. Empty unless a handler began it.
     handler_txs: Vec<Arc<HandlerTx>>,
     pub(super) outbox: Arc<Outbox>,
-    /// The tenant for the messages that are sent in it and name none.
-    pub(crate) tenant: Option<Vec<u8>>,
     pub(super) handoffs: Vec<Handoff>,
     /// How many messages were sent to each topic.
     pub(super) sent: BTreeMap<String, usize>,
@@ -55,14 +57,14 @@ impl Tx {
     ) -> Result<Self, Error> {
         let handler_txs = Vec::from_iter(handler_txs);
         let claims = handler_txs.iter().filter_map(|it| it.claim.clone()).collect();
-        let pooled = outbox.store.begin(claims).await?;
+        let pooled = Box::new(outbox.store.begin(claims).await?);
         handler_txs.iter().for_each(|it| it.record(TxOutcome::Unfinished));
         Ok(Self {
             pooled,
             state: State::Alive,
             handler_txs,
             outbox,
-            tenant: None,
+            listing: None,
             handoffs: Vec::new(),
             sent: BTreeMap::new(),
             hooks: Mutex::default(),
@@ -106,7 +108,8 @@ impl Tx {
         }
         let alive = self.is_alive();
         to_the_end(async move {
-            let committed = self.outbox.store.commit(self.pooled, alive).await;
+            drop(self.listing);
+            let committed = self.outbox.store.commit(*self.pooled, alive).await;
             if committed.is_ok() {
                 self.handler_txs.iter().for_each(|it| it.record(TxOutcome::Committed));
             } else if self.handler_txs.iter().any(|it| it.outcome() == TxOutcome::Committed) {
@@ -140,18 +143,18 @@ impl Tx {
             // A dropped send may have left the connection unable to answer. Dropping it sees to that.
             return Ok(());
         }
+        drop(self.listing);
         to_the_end(self.pooled.rollback()).await
     }
 
-    /// Gives the transaction's tenant and shard key to the messages that name none. It has a shard key if
-    /// all the messages that it settles have the same one.
-    pub(super) fn fill_in_defaults(&self, drafts: &mut [Draft]) {
+    /// Has the messages that are sent in it inherit this tenant. They also inherit the shard key of the
+    /// messages that it settles, if all of those have the same one.
+    pub(crate) fn inheriting(mut self, tenant: Option<String>) -> Self {
         let mut keys = self.handler_txs.iter().map(|it| it.claim.as_ref()?.shard_key.as_ref());
         let shard_key = keys.next().flatten().filter(|first| keys.all(|key| key == Some(first)));
-        for Draft { content, .. } in drafts {
-            content.tenant = content.tenant.take().or_else(|| self.tenant.clone());
-            content.shard_key = content.shard_key.take().or_else(|| shard_key.cloned());
-        }
+        let (tenant, shard_key) = (tenant.map(String::into_bytes), shard_key.cloned());
+        self.listing = Inherited { tenant, shard_key }.list(&self);
+        self
     }
 
     pub(super) fn is_alive(&self) -> bool {

@@ -100,14 +100,24 @@ async fn what_a_handler_sends_inherits_its_tenant_and_its_commit_frees_its_slot(
         let mut tx = message.begin().await?;
         sender.send(&mut tx, &OTHER, &message.payload).await?;
         sender.send(&mut tx, &OTHER, &message.payload).tenant("named").await?;
-        Ok(tx.commit().await?)
+        let mut moved = Box::new(tx);
+        sender.send(&mut **moved, &OTHER, &message.payload).await?;
+        sender.send_batch(moved.as_sqlx(), &OTHER, &[message.payload]).await?;
+        // Neither a transaction beside the handler's nor one after it has the tenant.
+        let mut beside = sender.begin().await?;
+        sender.send(&mut *beside, &OTHER, &0).await?;
+        beside.commit().await?;
+        moved.commit().await?;
+        let mut after = sender.begin().await?;
+        sender.send(&mut *after, &OTHER, &0).await?;
+        Ok(after.commit().await?)
     };
     queue.subscribe(&JOBS).concurrency(8).tenant_concurrency(1).handle(handler).await.unwrap();
     send_for(&queue, "acme", 0..70).await;
     send_range(&queue, 70..71).await;
-    db.wait_count("topic = 'jobs' AND status = 2", 71).await;
+    db.wait_count("topic = 'other'", 6 * 71).await;
     let sql = "SELECT CONCAT_WS(' ', CAST(tenant AS CHAR), COUNT(*)) FROM mq_message WHERE topic = 'other' GROUP BY tenant ORDER BY tenant";
-    assert_eq!(db.texts(sql, 0).await, ["1", "acme 70", "named 71"]);
+    assert_eq!(db.texts(sql, 0).await, ["145", "acme 210", "named 71"]);
 }
 
 #[tokio::test]

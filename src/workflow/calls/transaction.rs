@@ -75,10 +75,9 @@ impl Execution {
     /// A transaction that commits only while the run is ours.
     pub(super) async fn begin(&self) -> Result<Tx, Error> {
         let (outbox, claim) = (&self.engine.instance.outbox, self.lock().claim.clone());
-        let mut tx =
+        let tx =
             Tx::begin(outbox.clone(), Some(HandlerTx::new(Some(claim), outbox.clone()))).await?;
-        tx.tenant = self.delivery.tenant.clone().map(String::into_bytes);
-        Ok(tx)
+        Ok(tx.inheriting(self.delivery.tenant.clone()))
     }
 
     /// Commits with a step's record, and with the statements `also`. After an error nothing was written.
