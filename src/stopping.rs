@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -36,6 +37,8 @@ pub enum StopReason {
 pub(crate) struct Stop {
     shutdown: CancellationToken,
     near_timeout: Option<Instant>,
+    /// How far the call may run past its subscription's timeout.
+    overtime_ms: AtomicU64,
     requested: OnceLock<StopReason>,
     on_request: Notify,
     /// The handler has a [`Stopping`], so it is worth waiting for.
@@ -45,8 +48,26 @@ pub(crate) struct Stop {
 
 impl Stop {
     pub(crate) fn new(shutdown: CancellationToken, near_timeout: Option<Instant>) -> Arc<Self> {
-        let (requested, on_request, watched, heard) = Default::default();
-        Arc::new(Self { shutdown, near_timeout, requested, on_request, watched, heard })
+        let (requested, on_request, watched, heard, overtime_ms) = Default::default();
+        Arc::new(Self {
+            shutdown,
+            near_timeout,
+            overtime_ms,
+            requested,
+            on_request,
+            watched,
+            heard,
+        })
+    }
+
+    /// For a workflow's step that has a longer timeout than its delivery was planned for.
+    #[cfg(feature = "workflow")]
+    pub(crate) fn allow_overtime(&self, overtime: Duration) {
+        self.overtime_ms.fetch_max(overtime.as_millis().try_into().unwrap_or(u64::MAX), Relaxed);
+    }
+
+    pub(crate) fn overtime(&self) -> Duration {
+        Duration::from_millis(self.overtime_ms.load(Relaxed))
     }
 
     pub(crate) fn request(&self, reason: StopReason) {

@@ -134,10 +134,9 @@ impl Calls {
     /// For each call that blocks its thread past its timeout: that timeout, and the claims that it
     /// still had. They are taken from it, so that they are not held for ever.
     pub(super) fn take_blocked(&self) -> Vec<(Duration, Vec<Claim>)> {
-        let blocked = self
-            .running
-            .iter_mut()
-            .filter(|call| call.began.elapsed() > call.timeout + BLOCKED_AFTER);
+        let blocked = self.running.iter_mut().filter(|call| {
+            call.began.elapsed() > call.timeout + call.stop.overtime() + BLOCKED_AFTER
+        });
         let take = |mut call: RefMutMulti<'_, u64, RunningCall>| {
             call.stop.request(StopReason::Timeout);
             (call.timeout, std::mem::take(&mut call.claims))

@@ -1,6 +1,7 @@
 //! Users' handlers and callbacks, with their types erased.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -141,18 +142,56 @@ fn decode<T: Decode>(message: Message<Vec<u8>>) -> Result<Message<T>, Failure> {
 }
 
 /// Runs users' code, turning a panic or a timeout into a failure.
-pub(crate) async fn guarded<T, Fut>(
+pub(crate) fn guarded<T, Fut>(
     timeout: Duration,
+    start: impl FnOnce() -> Fut,
+) -> impl Future<Output = Result<T, Failure>>
+where
+    Fut: Future<Output = Result<T, Failure>>,
+{
+    guarded_for(move || timeout, start)
+}
+
+/// As [`guarded`], with a timeout that may grow while the code runs.
+pub(super) async fn guarded_for<T, Fut>(
+    timeout: impl Fn() -> Duration,
     start: impl FnOnce() -> Fut,
 ) -> Result<T, Failure>
 where
     Fut: Future<Output = Result<T, Failure>>,
 {
     // The timeout is inside, because cancelling runs destructors, and those can panic too.
-    let timed = async { tokio::time::timeout(timeout, start()).await };
-    match AssertUnwindSafe(timed).catch_unwind().await {
-        Ok(Ok(result)) => result,
-        Ok(Err(_)) => Err(Failure::new(Kind::Timeout, format!("timed out after {timeout:?}"))),
-        Err(panic) => Err(Failure::from_panic(&*panic)),
+    let timed = async move {
+        let (mut work, mut waited) = (pin!(start()), Duration::ZERO);
+        loop {
+            let allowed = timeout();
+            if allowed <= waited {
+                return Err(Failure::new(Kind::Timeout, format!("timed out after {allowed:?}")));
+            }
+            match tokio::time::timeout(allowed - waited, &mut work).await {
+                Ok(result) => return result,
+                Err(_) => waited = allowed,
+            }
+        }
+    };
+    let outcome = AssertUnwindSafe(timed).catch_unwind().await;
+    outcome.unwrap_or_else(|panic| Err(Failure::from_panic(&*panic)))
+}
+
+#[cfg(all(test, feature = "workflow"))]
+mod tests {
+    use super::*;
+    use crate::stopping::Stop;
+
+    #[tokio::test]
+    async fn a_call_times_out_only_after_the_overtime_that_it_asked_for() {
+        let (stop, ms, began) = (Stop::default(), Duration::from_millis, std::time::Instant::now());
+        let work = || async {
+            stop.allow_overtime(ms(50));
+            std::future::pending::<Result<(), Failure>>().await
+        };
+        let failure = guarded_for(|| ms(1) + stop.overtime(), work).await.unwrap_err();
+        assert_eq!(failure.reason, "timed out after 51ms");
+        assert!(began.elapsed() >= ms(51));
     }
 }

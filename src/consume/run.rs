@@ -11,7 +11,7 @@ use super::buffer::Buffered;
 use super::calls::{interruption, stop_signal};
 use super::claimed::Claim;
 use super::consumer::{Consumer, ReadyCall};
-use super::handler::{Handled, guarded};
+use super::handler::{Handled, guarded_for};
 use super::pacing::Permit;
 use super::plan::Plan;
 use super::rules::policy::Ending;
@@ -93,7 +93,8 @@ async fn call(consumer: &Consumer, plan: &Plan, mut batch: Vec<Buffered>, mut be
     }
 
     let outages = subscription.instance.store.outages();
-    let handler = guarded(plan.timeout, || {
+    let timeout = || plan.timeout + stop.overtime();
+    let handler = guarded_for(timeout, || {
         let mut call = (plan.handler)(messages);
         // For a rate limit, a message has started once its handler has been polled.
         poll_fn(move |context| {

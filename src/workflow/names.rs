@@ -91,9 +91,6 @@ impl Step {
     }
 
     /// Cancels an attempt that runs longer, which is a failure.
-    ///
-    /// It may not exceed both the workflow's [`timeout`](super::WorkflowBuilder::timeout) and the
-    /// queue's [`handler_timeout`](crate::Config::handler_timeout).
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }

@@ -68,17 +68,12 @@ impl Execution {
         if let Err(error) = retry.check().and(check_duration("the timeout", timeout, MILLISECOND)) {
             return self.stop(format!("step {name:?}: {error}")).await;
         }
-        if timeout > defaults.longest {
-            let reason = format!(
-                "step {name:?} has a timeout of {timeout:?}: give its workflow one as long"
-            );
-            return self.stop(reason).await;
-        }
         loop {
             let (active, mut record) = match self.next(name, kind, None).await {
                 Next::Finished(record) => return self.answer(record).await,
                 Next::Begin(active, record) | Next::Resume(active, record) => (active, record),
             };
+            self.lock().stop.allow_overtime(timeout.saturating_sub(defaults.longest));
             let outages = store.outages();
             let failure = match attempt.clone()(record.clone(), timeout).await {
                 Ok(value) => return Ok(value),

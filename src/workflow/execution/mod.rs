@@ -16,6 +16,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::engine::{Clock, Engine};
 use super::{HISTORY_BYTES, MOST_STEPS};
 use crate::records::{StepKind, StepStatus};
+use crate::stopping::Stop;
 use crate::store::TxClaim;
 use crate::store::workflow::{Delivery, Record, RunKey, Then, Write};
 use crate::throttle::Throttle;
@@ -35,8 +36,8 @@ pub(super) struct Defaults {
     pub(super) retry: Retry,
     pub(super) max_retries: u32,
     pub(super) timeout: Duration,
-    /// The longest timeout that a step may have. A delivery starts no step after it has run this long,
-    /// so twice this bounds it.
+    /// A delivery starts no step after it has run this long, so twice this bounds it. A step with a
+    /// longer timeout gets the difference as overtime.
     pub(super) longest: Duration,
     pub(super) failure_log: Throttle,
 }
@@ -59,6 +60,8 @@ pub(super) type Compensation = Box<dyn FnOnce(Arc<Execution>) -> BoxFuture<'stat
 
 pub(super) struct State {
     pub(super) claim: TxClaim,
+    /// Of the delivery that has the claim.
+    pub(super) stop: Arc<Stop>,
     pub(super) clock: Clock,
     pub(super) history: History,
     pub(super) turns: Turns,
@@ -103,9 +106,10 @@ pub(super) struct Unwritten {
 }
 
 impl State {
-    pub(super) fn new(claim: TxClaim, clock: Clock) -> Self {
+    pub(super) fn new(claim: TxClaim, stop: Arc<Stop>, clock: Clock) -> Self {
         Self {
             claim,
+            stop,
             clock,
             history: History::default(),
             turns: Turns::default(),

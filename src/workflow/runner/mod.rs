@@ -146,8 +146,8 @@ impl Runner {
             let was_retried = |it: &Record| it.kind.is_none() && it.seq < Mark::Undo as u32;
             if !loaded.records.iter().any(was_retried) {
                 let mut state = parked.execution.lock();
-                (state.claim, state.clock, state.inbox) =
-                    (claim, clock, loaded.inbox.into_iter().collect());
+                (state.claim, state.stop, state.clock, state.inbox) =
+                    (claim, message.stop.clone(), clock, loaded.inbox.into_iter().collect());
                 if !loaded.records.is_empty() {
                     state.history.load(loaded.records);
                     state.turns.start_over();
@@ -158,7 +158,7 @@ impl Runner {
         }
         let (loaded, clock) = self.engine.load(Load { run: run.clone(), id, after: 0 }).await?;
         let delivery = crate::Delivery::from(&message);
-        let mut state = State::new(claim, clock);
+        let mut state = State::new(claim, message.stop.clone(), clock);
         state.history.load(loaded.records);
         state.inbox.extend(loaded.inbox);
         let execution = Arc::new(Execution {
