@@ -128,7 +128,7 @@ pub struct RunInfo {
     pub status: RunStatus,
     /// It has failed or was cancelled, and its compensations have yet to finish.
     pub compensating: bool,
-    /// Why it failed, was cancelled or is stuck.
+    /// Why it failed, was cancelled or is stuck, or waits for a retry outside its steps.
     pub error: Option<String>,
     /// What it last gave to `run.progress`.
     pub progress: Option<serde_json::Value>,

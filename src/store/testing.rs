@@ -15,6 +15,7 @@ use super::sql::{
     optional_text, text,
 };
 use super::state::has_status;
+use super::workflow::RUN_FAILURE;
 use super::{GroupId, Result, SortedBy, State, Store, Transition};
 use crate::records::Status;
 use crate::time::Micros;
@@ -119,7 +120,7 @@ impl Store {
             list(groups.iter().filter(|(_, calls)| *calls).map(|(group, _)| group.0).chain([0]));
         // One statement, so that a message cannot slip from a place not yet read to one already read.
         let sql = format!(
-            "SELECT m.id, m.topic, g.name, status, IF({pending} OR {dead}, {LAST_ERROR}, NULL) AS error_text, CASE
+            "SELECT m.id, m.topic, g.name, status, IF({pending} OR {dead}, {LAST_ERROR}, {RUN_FAILURE}) AS error_text, CASE
                 WHEN state = {running} THEN 'is running'
                 WHEN state = {follow_up} THEN 'has yet to be followed up'
                 WHEN state IN ({new}) THEN 'has yet to be routed'

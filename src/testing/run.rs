@@ -25,7 +25,7 @@ pub struct Idle {
     pub closed: u64,
     /// Topics with pending messages and no group, as a mistyped name leaves.
     pub unconsumed: Vec<String>,
-    /// The last failure of each pending or dead message that has one, by id.
+    /// The last failure of each pending or dead message that has one, and of each failed run, by id.
     pub errors: Vec<String>,
 }
 

@@ -92,7 +92,7 @@ async fn a_run_is_refused_past_each_limit_with_the_reason() {
             0 => _ = (text("a".into(), 1).await?, text("a".into(), 1).await?),
             1 => _ = text("mq:end".into(), 1).await?,
             2 => _ = text("large".into(), 256 << 10).await?,
-            3 => run.step(Step::new("slow").timeout(DAY), || async { Ok(()) }).await?,
+            3 => run.step(Step::new("hasty").timeout(Duration::ZERO), || async { Ok(()) }).await?,
             4 => _ = try_join_all((0..25_001).map(|n| run.sleep(n.to_string(), DAY))).await?,
             5 => _ = run.step("nan", || async { Ok(f64::NAN) }).await?,
             _ => _ = run.fan_out("all", &JOBS, 0..1_000_001).await?,
@@ -104,7 +104,7 @@ async fn a_run_is_refused_past_each_limit_with_the_reason() {
         (RunStatus::Stuck, "\"a\" is used twice"),
         (RunStatus::Stuck, "begins with \"mq:\""),
         (RunStatus::Failed, "must have at most 262144"),
-        (RunStatus::Stuck, "give its workflow one as long"),
+        (RunStatus::Stuck, "the timeout is 0ns"),
         (RunStatus::Stuck, "at most 25000 steps"),
         (RunStatus::Failed, "cannot be encoded"),
         (RunStatus::Failed, "more than 1000000 messages"),
@@ -114,4 +114,37 @@ async fn a_run_is_refused_past_each_limit_with_the_reason() {
         let actual = no_result(&queue, &n.to_string()).await;
         assert!(actual.0 == status && actual.1.contains(reason), "{actual:?}");
     }
+}
+
+#[tokio::test]
+async fn a_step_may_have_a_longer_timeout_than_its_workflow_and_its_queue() {
+    let db = Db::new().await;
+    let queue = db.queue_with(|config| config.handler_timeout = ms(200)).await;
+    let function = |run: Run<u64>| async move {
+        let slow = || async {
+            sleep(ms(500)).await;
+            Ok(7)
+        };
+        run.step(Step::new("slow").timeout(DAY).max_retries(0), slow).await
+    };
+    queue.workflow(&FLOW).handle(function).await.unwrap();
+    start(&queue, "k", 0).await;
+    assert_eq!(result(&queue, "k").await, 7);
+}
+
+#[tokio::test]
+async fn a_run_that_is_retried_outside_its_steps_shows_why_and_a_failed_one_shows_in_a_test() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    let function = |_: Run<u64>| async { Err("sold out".into()) };
+    queue.workflow(&FLOW).retry([DAY]).handle(function).await.unwrap();
+    db.run(
+        "INSERT INTO mq_message (topic, dedup_key, payload) VALUES ('workflow:flow', 'bad', '[]')",
+    )
+    .await;
+    start(&queue, "k", 0).await;
+    let errors = reliable_mq::testing::run_until_idle(&queue, HOUR).await.unwrap().errors;
+    assert!(errors[0].contains("cannot be decoded") && errors[1..] == ["sold out"], "{errors:?}");
+    let bad = info(&queue, "bad").await;
+    assert_eq!((bad.status, bad.error.as_ref()), (RunStatus::Waiting, errors.first()));
 }

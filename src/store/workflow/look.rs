@@ -36,7 +36,8 @@ pub(super) async fn summaries(
 ) -> Result<Vec<Summary>> {
     let sql = format!(
         "SELECT m.id, m.copy, m.topic, m.dedup_key, m.tenant, m.status, m.execute_at > {NOW} AS waits,
-            {created} AS created, {updated} AS updated, IF(m.status >= 3, {LAST_ERROR}, NULL) AS error {messages}",
+            {created} AS created, {updated} AS updated,
+            IF(m.status >= 3 OR (m.status = 0 AND m.retry_count > 0), {LAST_ERROR}, NULL) AS error {messages}",
         created = micros("m.created_at"),
         updated = micros("m.updated_at"),
     );

@@ -38,6 +38,10 @@ pub(crate) use {
 pub(crate) const RUNS: &str = "workflow:";
 /// The same for its signals, whose ordering key is the key of their run.
 pub(crate) const SIGNALS: &str = "workflow-signal:";
+/// Why the run of the message `m` has failed, if it has: the error of its `Mark::End`.
+#[cfg(feature = "testing")]
+pub(super) const RUN_FAILURE: &str =
+    "(SELECT s.error FROM mq_step s WHERE s.run_id = m.id AND s.seq = 4294967295 AND s.status = 2)";
 /// The header of a child run, with the workflow and the key of its parent as a JSON array.
 pub(crate) const PARENT_HEADER: &str = "mq-parent";
 /// The header that names a signal.

@@ -1,12 +1,13 @@
 //! `cancel-run`, `retry-run` and `signal-run`
 
 use reliable_mq::Raw;
+use reliable_mq::admin::StepKind;
 use serde_json::json;
 
 use super::Which;
 use crate::commands::Context;
 use crate::confirm::Author;
-use crate::output::Out;
+use crate::output::{Out, warn};
 use crate::parse;
 use crate::problem::Result;
 
@@ -51,6 +52,15 @@ pub(crate) async fn retry(Context { database, out }: &Context, args: Args) -> Re
 pub(crate) async fn signal(Context { database, out }: &Context, args: SignalArgs) -> Result {
     let (which, by, payload) = (&args.which, args.author.with_reason()?, Raw::from(&*args.payload));
     let admin = database.admin().await?;
+    let run = admin.run(&which.workflow, &which.key).await?;
     admin.signal_run(&which.workflow, &which.key, &args.signal, &payload, &by).await?;
+    let waits = run.into_iter().flat_map(|run| run.waiting_for);
+    let awaited: Vec<_> =
+        waits.filter(|it| it.kind == StepKind::Signal).filter_map(|it| it.target).collect();
+    if !awaited.is_empty() && !awaited.contains(&args.signal) {
+        warn(&format!(
+            "the run waits for {awaited:?}, so this signal stays for a later wait: check its name"
+        ));
+    }
     report(out, "signal-run", which, &format!("was sent the signal {:?}", args.signal))
 }
