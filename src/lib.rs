@@ -109,3 +109,4 @@ pub use store::{
 #[cfg(feature = "metrics")]
 pub use telemetry::HISTOGRAM_BUCKETS;
 pub use topic::{DEFAULT_GROUP, Topic};
+pub use wildcard::check_pattern;

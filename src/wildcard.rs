@@ -12,6 +12,11 @@ const RESERVED: [&str; 2] = ["workflow:", "workflow-signal:"];
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Wildcard(pub(crate) Arc<str>);
 
+/// Checks a pattern as [`subscribe_matching`](crate::Queue::subscribe_matching) does, with no database.
+pub fn check_pattern(pattern: &str) -> Result<(), Error> {
+    Wildcard::parse(pattern).map(drop)
+}
+
 impl Wildcard {
     pub(crate) fn parse(text: &str) -> Result<Self, Error> {
         limits::check_name("pattern", text)?;

@@ -157,3 +157,31 @@ async fn a_mistake_in_the_arguments_quotes_no_secret() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_check_refuses_what_a_subscription_refuses() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    let (jobs, century) = (|| queue.subscribe(&JOBS).replace(), HOUR * 24 * 36_525);
+    for over in [0, 1] {
+        let (most, rate, days) = (1_000_000 + over as usize, 1_000_000_000 + over, 36_525 + over);
+        let (long, micros) = (century + HOUR * 24 * over, u64::from(1000 - over));
+        let (short, pattern) = (Duration::from_micros(micros), ["a.*", "a*"][over as usize]);
+        for (arguments, subscription) in [
+            (pattern.to_owned(), queue.subscribe_matching(pattern)),
+            (format!("jobs --concurrency {most}"), jobs().concurrency(most)),
+            (format!("jobs --tenant-concurrency {most}"), jobs().tenant_concurrency(most)),
+            (format!("jobs --rate-limit {rate}/1h"), jobs().rate_limit(rate, HOUR)),
+            (format!("jobs --tenant-rate-limit 1/{micros}us"), jobs().tenant_rate_limit(1, short)),
+            (format!("jobs --timeout {micros}us"), jobs().timeout(short)),
+            (format!("jobs --retention {days}d"), jobs().retention(long)),
+            (format!("jobs --retry {days}d"), jobs().retry([long])),
+        ] {
+            let line = format!("push --check {arguments} --group g --to http://localhost");
+            let checked = finish(program(None, &line).spawn().unwrap()).await;
+            let started = subscription.handle(|_| async { Ok(()) }).await;
+            let expected = [(0, true), (2, false)][over as usize];
+            assert_eq!((checked.0, started.is_ok()), expected, "{arguments}: {checked:?}");
+        }
+    }
+}

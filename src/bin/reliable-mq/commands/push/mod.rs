@@ -22,6 +22,7 @@ use crate::problem::{Exit, Problem, Result};
 use crate::serve::{Server, stop_requested};
 use route::Route;
 
+const DEFAULT_CONCURRENCY: usize = 10;
 const EXAMPLES: &str = "\
 Examples:
   reliable-mq push order.created --group billing --to http://localhost:8000/orders
@@ -72,7 +73,7 @@ pub(super) async fn run(Context { database, out }: &Context, args: Args) -> Resu
     }
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
     let mut config = Config::default();
-    config.shutdown_grace = args.grace;
+    (config.concurrency, config.shutdown_grace) = (DEFAULT_CONCURRENCY, args.grace);
     let queue = Queue::with_config(database.pool().await?.clone(), config).await?;
     let stopping = queue.shutdown_on(stop_requested());
 
@@ -104,11 +105,7 @@ fn check(routes: Vec<(String, Route)>) -> Result<Vec<Checked>> {
             let text = "an earlier route has this topic and group: give each its own group";
             return Err(Exit::BadInput.because(text).at(&place));
         }
-        // Groups and patterns have the same bounds as the names of topics.
-        if [name.0, name.1].into_iter().any(|name| Topic::<Raw>::parse(name).is_err()) {
-            let text = "a topic and a group each have 1 to 128 bytes, and no control characters";
-            return Err(Exit::BadInput.because(text).at(&place));
-        }
+        route.check().map_err(|problem| problem.at(&place))?;
         let endpoint = route.endpoint().map_err(|problem| problem.at(&place))?;
         checked.push(Checked { place, route, endpoint });
     }

@@ -12,7 +12,10 @@ use super::values::{Rate, Since, Wait};
 use crate::parse;
 use crate::problem::{Exit, Result};
 
-const DEFAULT_CONCURRENCY: usize = 10;
+/// The library's bounds, which `--check` must apply without a queue. A test holds them together.
+const MOST_AT_ONCE: usize = 1_000_000;
+const MOST_PER_PERIOD: u32 = 1_000_000_000;
+const LONGEST: Duration = Duration::from_secs(36_525 * 86_400);
 
 #[derive(Clone, clap::Args, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -35,7 +38,7 @@ pub(super) struct Route {
     #[arg(skip = std::env::var("RELIABLE_MQ_SECRET").into_iter().collect::<Vec<_>>())]
     #[serde(default, deserialize_with = "file::one_or_more", skip_serializing)]
     secret: Vec<String>,
-    /// Requests at once in this process [default: 10, or the global concurrency]
+    /// Requests at once in this process [default: the global concurrency, or 10, or twice the tenant concurrency]
     #[arg(long, value_name = "N")]
     concurrency: Option<NonZeroUsize>,
     /// How long a request may take [default: 30s]
@@ -104,6 +107,36 @@ impl Route {
         !self.secret.is_empty()
     }
 
+    /// Refuses what a subscription would, so that no route starts unless all of them can.
+    pub(super) fn check(&self) -> Result {
+        let require = |holds: bool, text| holds.then_some(()).ok_or(Exit::BadInput.because(text));
+        // Groups and patterns have the same bounds as the names of topics.
+        require(
+            [&self.topic, &self.group].iter().all(|name| Topic::<Raw>::parse(*name).is_ok()),
+            "a topic and a group each have 1 to 128 bytes, and no control characters",
+        )?;
+        reliable_mq::check_pattern(&self.topic)?;
+        let at_once = [self.concurrency, self.global_concurrency, self.tenant_concurrency];
+        require(
+            at_once.iter().flatten().all(|most| most.get() <= MOST_AT_ONCE),
+            "a concurrency is at most 1000000",
+        )?;
+        let rates = || [self.rate_limit, self.tenant_rate_limit].into_iter().flatten();
+        require(
+            rates().all(|Rate(most, _)| most.get() <= MOST_PER_PERIOD),
+            "a rate limit is at most 1000000000",
+        )?;
+        require(
+            (rates().map(|Rate(_, span)| span).chain(self.timeout))
+                .all(|span| (Duration::from_millis(1)..=LONGEST).contains(&span)),
+            "a timeout and the span of a rate limit are each from 1ms to 100 years",
+        )?;
+        require(
+            self.retry.iter().map(|wait| wait.0).chain(self.retention).all(|span| span <= LONGEST),
+            "a retention and the wait before a retry are each at most 100 years",
+        )
+    }
+
     pub(super) fn endpoint(&self) -> Result<Endpoint> {
         let mut endpoint = Endpoint::new(&self.to)?;
         for secrets in &self.secret {
@@ -127,14 +160,11 @@ impl Route {
             value.into_iter().fold(to, set)
         }
 
-        let concurrency = self.concurrency.or(self.global_concurrency);
         let mut it = match self.is_pattern() {
             true => queue.subscribe_matching(&self.topic),
             false => queue.subscribe(&Topic::parse(&self.topic)?),
         };
-        it = it
-            .group(&self.group)
-            .concurrency(concurrency.map_or(DEFAULT_CONCURRENCY, NonZeroUsize::get));
+        it = with(it.group(&self.group), self.concurrency, |it, most| it.concurrency(most.get()));
         it = with(it, self.timeout, Builder::timeout);
         it = with(it, self.max_retries, Builder::max_retries);
         it = with(it, self.retention, Builder::retention);
