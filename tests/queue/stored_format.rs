@@ -18,11 +18,12 @@ async fn payloads(subscription: SubscribeBuilder<String>) -> Log<String> {
 
 /// Fails on a change to `init.sql` that comes without a migration.
 #[tokio::test]
-async fn a_migrated_version_1_has_the_tables_of_a_new_database() {
+async fn each_migrated_version_has_the_tables_of_a_new_database() {
     let mut definitions = Vec::new();
-    for db in [Db::restored(VERSION_1).await, Db::restored("DO 0").await] {
-        let mut tables = Vec::new();
-        for table in db.texts("SHOW TABLES", 0).await {
+    let version_2 = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/schema-2.sql");
+    for dump in ["DO 0", VERSION_1, &std::fs::read_to_string(version_2).unwrap()] {
+        let (db, mut tables) = (Db::restored(dump).await, Vec::new());
+        for table in db.texts("SHOW TABLES LIKE 'mq%'", 0).await {
             let definition = db.texts(format!("SHOW CREATE TABLE {table}"), 1).await.concat();
             // Without a file for each table, MySQL names the tablespace of one that was altered.
             let definition = definition.replace(" /*!50100 TABLESPACE `innodb_system` */", "");
@@ -33,6 +34,7 @@ async fn a_migrated_version_1_has_the_tables_of_a_new_database() {
     }
     assert!(definitions[0].iter().any(|table| table.contains("by_lane")));
     assert_eq!(definitions[0], definitions[1]);
+    assert_eq!(definitions[0], definitions[2]);
 }
 
 #[tokio::test]

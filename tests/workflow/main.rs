@@ -9,6 +9,7 @@ mod fan_out;
 mod neighbours;
 mod operators;
 mod steps;
+mod stored_format;
 #[allow(dead_code, unused_imports, reason = "this program needs only some of it")]
 #[path = "../queue/support/mod.rs"]
 mod support;
