@@ -13,7 +13,7 @@ use crate::traffic::{Group, Kind, Uid};
 pub(super) async fn subscribe(app: &Arc<App>, kind: Kind, group: Group) -> Result<(), Error> {
     insist(|| {
         let options = app.queue.subscribe_matching(group.pattern().unwrap_or_default());
-        let options = options.group(group.name()).ordered_runs().concurrency(2);
+        let options = options.group(group.name()).many_per_key().concurrency(2);
         let options = options.retry(Fixed::new(Duration::from_millis(200))).timeout(timeout(app));
         let app = app.clone();
         let handler = move |batch| async move { handle(&app, group, batch).await };

@@ -192,7 +192,7 @@ async fn a_burst_of_a_tenant_runs_once_in_a_pattern_with_runs_beside_a_poison_me
     let handler = |messages: Vec<Message<u64>>| async move {
         messages.into_iter().try_for_each(|it| log.push((it.tenant.unwrap(), it.payload)))
     };
-    let subscription = queue.subscribe_matching("jobs.#").ordered_runs().max_retries(0);
+    let subscription = queue.subscribe_matching("jobs.#").many_per_key().max_retries(0);
     subscription.handle_batch(10, ms(0), handler).await.unwrap();
     let of = |tenant: &str, n, quiet| {
         Outgoing::new(&n).debounce(tenant, quiet).tenant(tenant).ordering_key(tenant)

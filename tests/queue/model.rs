@@ -85,7 +85,7 @@ async fn start(db: &Db, group: &str, tenants: &Tenants) -> Queue {
         LATE => {
             subscription
                 .start_from(UNIX_EPOCH)
-                .ordered_runs()
+                .many_per_key()
                 .handle_batch_each(8, ms(0), in_turn)
                 .await
         }

@@ -17,7 +17,7 @@ async fn send_keyed(queue: &Queue, count: u64, keys: u64) -> Vec<Sent> {
 }
 
 fn runs(queue: &Queue) -> SubscribeBuilder<u64> {
-    queue.subscribe(&JOBS).ordered_runs()
+    queue.subscribe(&JOBS).many_per_key()
 }
 
 async fn statuses(db: &Db) -> Vec<u64> {

@@ -240,3 +240,15 @@ async fn an_expired_backlog_is_closed_in_batches_whatever_the_tenants_limit() {
     let turns = proxy.take_statements().iter().filter(|sql| sql.contains("INTO mq_tenant")).count();
     assert!((1..10).contains(&turns), "{turns}");
 }
+
+#[tokio::test]
+async fn with_no_concurrency_set_a_tenant_reaches_its_limit_and_leaves_room_for_another() {
+    let db = Db::new().await;
+    let queue = db.queue().await;
+    let seen = starts(queue.subscribe(&JOBS).tenant_concurrency(3), HOUR).await;
+    send_for(&queue, "hangs", 0..10).await;
+    seen.reach(3).await;
+    send_for(&queue, "other", 0..10).await;
+    let all = seen.take(6).await;
+    assert_eq!((count_of(&all, "hangs"), count_of(&all, "other")), (3, 3));
+}

@@ -82,7 +82,7 @@ async fn run(trial: Trial, keys: usize, runs_of: Option<usize>) -> Result<Figure
     });
     let clock = trial.start_clock().await?;
     if let Some(size) = runs_of {
-        let subscription = library.queue.subscribe(&TOPIC).ordered_runs();
+        let subscription = library.queue.subscribe(&TOPIC).many_per_key();
         let each = move |batch: Vec<Message<Order>>| async move {
             batch.iter().for_each(|message| handler(&message.payload));
             Ok(())

@@ -123,6 +123,9 @@ impl<T: Decode> SubscribeBuilder<T> {
     }
 
     /// Bounds how many messages of each tenant are claimed at once, over all instances together.
+    ///
+    /// Unless [`concurrency`](Self::concurrency) or a global one is set, this instance then has room
+    /// for at least twice as many, so that one tenant cannot occupy every handler.
     pub fn tenant_concurrency(mut self, messages: usize) -> Self {
         self.limits.tenant.concurrency = Some(messages.try_into().unwrap_or(u32::MAX));
         self
@@ -162,7 +165,7 @@ impl<T: Decode> SubscribeBuilder<T> {
     ///
     /// If one fails, the later ones of its key are not done, whatever the handler returns for them.
     /// It cannot be combined with a limit over all instances.
-    pub fn ordered_runs(mut self) -> Self {
+    pub fn many_per_key(mut self) -> Self {
         self.runs = true;
         self
     }
@@ -295,6 +298,10 @@ impl<T: Decode> SubscribeBuilder<T> {
         let config = &self.subscriptions.instance.config;
         let retry = self.retry.unwrap_or_else(|| config.retry.clone());
         let global = self.limits.group.concurrency.map(|limit| limit as usize);
+        // One tenant can then reach its limit, and leaves as many calls to the others.
+        let for_tenants = self.limits.tenant.concurrency.map_or(0, |limit| {
+            (limit as usize).div_ceil(batch_size.max(1)).saturating_mul(2).min(limits::CONCURRENCY)
+        });
         let policy = Policy {
             max_retries: self.max_retries.or(retry.retries()).unwrap_or(config.max_retries),
             retry,
@@ -306,7 +313,7 @@ impl<T: Decode> SubscribeBuilder<T> {
         let plan = Plan {
             handler: layered(call, self.layers.into()),
             callback: self.callback,
-            concurrency: self.concurrency.or(global).unwrap_or(config.concurrency),
+            concurrency: self.concurrency.or(global).unwrap_or(config.concurrency.max(for_tenants)),
             batch_size,
             batch_wait,
             runs: self.runs,
@@ -325,7 +332,7 @@ impl<T: Decode> SubscribeBuilder<T> {
         self.limits.tenant.check("tenant")?;
         if self.runs && self.limits != GroupLimits::default() {
             return Err(Error::invalid(
-                "ordered runs cannot have a rate limit, or a global or tenant concurrency",
+                "many_per_key cannot be combined with a rate limit, or a global or tenant concurrency",
             ));
         }
         check_count("the concurrency", plan.concurrency, 1..=limits::CONCURRENCY)?;
