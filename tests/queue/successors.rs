@@ -59,7 +59,7 @@ async fn the_next_message_is_not_claimed_past_a_pause_a_shutdown_or_its_deadline
         let queue = db.queue().await;
         let (seen, gate) = held_at_second(&db, &queue, (0..4).map(on_key).collect()).await;
         match obstacle {
-            "pause" => drop(queue.admin().pause("jobs", None, &by()).await.unwrap()),
+            "pause" => queue.admin().pause("jobs", None, &by()).await.unwrap(),
             "deadline" => {
                 db.run("UPDATE mq_message SET expires_at = '2020-01-01' WHERE id > 2").await
             }
