@@ -46,8 +46,9 @@ pub enum CatchUp {
 ///
 /// # Errors
 ///
-/// [`Error::InvalidInput`] for a bad name, rule or zone, a rule that never ticks, or a payload or
-/// headers over 16 KiB. [`Error::ShutDown`] once the queue is.
+/// [`Error::InvalidInput`] for a bad name, rule or zone, a rule that never ticks, a payload or headers
+/// over 16 KiB, or a second database without [`on_each_shard`](Self::on_each_shard).
+/// [`Error::ShutDown`] once the queue is.
 #[must_use = "nothing is scheduled until `.cron(...)` or `.every(...)` is awaited"]
 pub struct ScheduleBuilder {
     scheduler: Arc<Scheduler>,
@@ -112,8 +113,10 @@ impl ScheduleBuilder {
         self
     }
 
-    /// On [Vitess](crate::guide::vitess), lets every shard that registers the schedule tick by itself.
-    /// Without this, only the first shard accepts it.
+    /// Lets each shard or database that registers the schedule tick by itself.
+    ///
+    /// Without this, only one of [several databases](crate::guide::databases) accepts it, and on
+    /// [Vitess](crate::guide::vitess) only the first shard.
     pub fn on_each_shard(self) -> Self {
         Self { on_each_shard: true, ..self }
     }
@@ -133,14 +136,6 @@ impl ScheduleBuilder {
     async fn register(self, text: String, zone: String) -> Result<(), Error> {
         check_name("schedule name", &self.name)?;
         check_name("topic name", &self.topic)?;
-        if let Some(shard) =
-            self.scheduler.instance.store.later_shard().filter(|_| !self.on_each_shard)
-        {
-            return Err(Error::Unsupported(format!(
-                "on {shard:?} the schedule would tick once for each shard: register it only on the first \
-                shard, or ask for that with `on_each_shard`"
-            )));
-        }
         let payload = self.payload.map_err(crate::payload::unencodable)?;
         check_bytes("payload of a schedule", payload.len(), 0..=PAYLOAD_BYTES)?;
         let catch_up = match self.catch_up {
@@ -166,6 +161,9 @@ impl ScheduleBuilder {
         };
         if let Some(objection) = advice::objection(&schedule.rule, &schedule.zone) {
             refuse_unless_stored(&self.scheduler, &schedule, &objection).await?;
+        }
+        if !self.on_each_shard {
+            self.scheduler.keep_to_one_database(&schedule.name)?;
         }
         self.scheduler.add(schedule, rule).await
     }

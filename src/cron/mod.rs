@@ -7,6 +7,7 @@ mod advice;
 mod builder;
 mod fields;
 mod liveness;
+mod owners;
 mod reconcile;
 mod rule;
 mod scheduler;
@@ -14,4 +15,5 @@ mod syntax;
 mod ticker;
 
 pub use builder::{CatchUp, ScheduleBuilder};
+pub(crate) use owners::Owners;
 pub(crate) use scheduler::Scheduler;

@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::Owners;
 use super::reconcile::Reconcile;
 use super::rule::Rule;
 use super::ticker::Ticker;
@@ -41,6 +42,7 @@ pub(super) enum Standing {
 #[derive(Debug)]
 pub(crate) struct Scheduler {
     pub(super) instance: Arc<Instance>,
+    owners: Arc<Owners>,
     registered: Mutex<BTreeMap<String, (Arc<Registration>, Standing)>>,
     /// Held to change `registered` and the tables together, so that no stale write undoes a newer one.
     pub(super) turn: tokio::sync::Mutex<()>,
@@ -54,11 +56,28 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub(crate) fn new(
         instance: Arc<Instance>,
+        owners: Arc<Owners>,
         shutdown: CancellationToken,
         tasks: TaskTracker,
     ) -> Arc<Self> {
         let (registered, turn, changed) = Default::default();
-        Arc::new(Self { instance, registered, turn, changed, shutdown, tasks, start: Once::new() })
+        let start = Once::new();
+        Arc::new(Self { instance, owners, registered, turn, changed, shutdown, tasks, start })
+    }
+
+    /// Refuses a schedule that would also tick on another shard, or in another of several databases.
+    pub(super) fn keep_to_one_database(&self, name: &str) -> Result<(), Error> {
+        if let Some(shard) = self.instance.store.later_shard() {
+            return Err(Error::invalid(format!(
+                "on {shard:?} the schedule {name:?} would tick once for each shard: register it only on \
+                the first shard, or ask for a tick on each with `on_each_shard`"
+            )));
+        }
+        self.owners.take(name, self.database(), &self.shutdown)
+    }
+
+    fn database(&self) -> &str {
+        self.instance.database.as_deref().unwrap_or_default()
     }
 
     pub(super) async fn add(self: &Arc<Self>, schedule: Schedule, rule: Rule) -> Result<(), Error> {
@@ -84,6 +103,7 @@ impl Scheduler {
         let _turn = self.turn.lock().await;
         let removed = self.instance.store.unschedule(name).await?;
         self.registered.lock().remove(name);
+        self.owners.release(name, self.database());
         self.instance.monitor.clear(&subject(name));
         Ok(removed)
     }

@@ -11,4 +11,6 @@ pub(crate) struct Member {
     pub(crate) name: String,
     pub(crate) sharing: Arc<Sharing>,
     pub(crate) thread: Arc<Thread>,
+    #[cfg(feature = "cron")]
+    pub(crate) schedules: Arc<crate::cron::Owners>,
 }

@@ -73,11 +73,14 @@ impl Queue {
         // Now, so that no handler waits for it. After a failure the first `message.begin()` tries again.
         let _ = store.autocommit().await;
         let (shutdown, upkeep) = (CancellationToken::new(), TaskTracker::new());
+        #[cfg(feature = "cron")]
+        let owners = member.as_ref().map(|it| it.schedules.clone()).unwrap_or_default();
         let instance = Instance::new(config, store, hooks, member, shutdown.clone());
         let queue = Self {
             #[cfg(feature = "cron")]
             scheduler: crate::cron::Scheduler::new(
                 instance.clone(),
+                owners,
                 shutdown.clone(),
                 upkeep.clone(),
             ),

@@ -95,6 +95,8 @@ impl QueuesBuilder {
                 setup: Box::new(move |name, queue| Box::pin(setup.clone()(name, queue))),
                 sharing,
                 thread: Arc::default(),
+                #[cfg(feature = "cron")]
+                schedules: Arc::default(),
             }),
             databases: Arc::default(),
             shutdown: Default::default(),

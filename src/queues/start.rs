@@ -34,6 +34,8 @@ pub(super) struct Recipe {
     pub(super) setup: Setup,
     pub(super) sharing: Arc<Sharing>,
     pub(super) thread: Arc<Thread>,
+    #[cfg(feature = "cron")]
+    pub(super) schedules: Arc<crate::cron::Owners>,
 }
 
 pub(super) struct Database {
@@ -114,9 +116,13 @@ impl Recipe {
             crate::migrate(pool).await?;
         }
         let builder = Queue::builder(pool.clone()).config(self.config.clone());
-        let (sharing, thread) = (self.sharing.clone(), self.thread.clone());
-        (self.customize)(name, builder)
-            .build_as(Member { name: name.into(), sharing, thread })
-            .await
+        let member = Member {
+            name: name.into(),
+            sharing: self.sharing.clone(),
+            thread: self.thread.clone(),
+            #[cfg(feature = "cron")]
+            schedules: self.schedules.clone(),
+        };
+        (self.customize)(name, builder).build_as(member).await
     }
 }

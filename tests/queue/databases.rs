@@ -151,6 +151,36 @@ async fn a_mistake_or_no_database_at_all_fails_the_start() {
     assert_eq!(db.number("SELECT COUNT(*) FROM mq_instance").await, 0);
 }
 
+#[cfg(feature = "cron")]
+#[tokio::test]
+async fn a_schedule_ticks_in_each_database_only_if_it_asks_to() {
+    let dbs = several(2).await;
+    let both = || named(dbs.iter().map(|db| db.pool.clone()));
+    let once = |_, queue: Queue| async move { queue.schedule("once", &JOBS, &1).every(HOUR).await };
+    let refusal = both().start(once).await.unwrap_err();
+    assert!(matches!(&refusal, Error::InvalidInput(why) if why.contains("on_each_shard")));
+
+    let each = |_, queue: Queue| async move {
+        queue.schedule("each", &OTHER, &2).on_each_shard().every(ms(100)).await
+    };
+    let queues = both().start(each).await.unwrap();
+    for db in &dbs {
+        wait_for(true, async || db.count("topic = 'other'").await > 0).await;
+    }
+
+    // It moves to another database once the first has given it up, or has left.
+    let register = async |name: &str| once(name.to_owned(), queues.get(name).unwrap()).await;
+    register("0").await.unwrap();
+    register("0").await.unwrap();
+    register("1").await.unwrap_err();
+    queues.get("0").unwrap().unschedule("once").await.unwrap();
+    register("1").await.unwrap();
+    register("0").await.unwrap_err();
+    queues.remove("1").await;
+    register("0").await.unwrap();
+    queues.shutdown().await;
+}
+
 #[tokio::test]
 async fn totals_add_up_and_show_trouble_in_any_database() {
     let dbs = several(2).await;
