@@ -49,7 +49,7 @@ async fn a_bulk_change_needs_a_scope_a_reason_and_a_yes() {
     f.run("resend --all --yes").await.fails(2, "--reason");
     f.run("resend --yes --reason x --error=").await.fails(2, "--error");
     let refused = f.feed("resend --all --reason x", "y\n").await.fails(4, "--yes");
-    has(&refused.stderr, &["resend 1,101 messages", f.db.name()]);
+    has(&refused.stderr, &["resend 1,101 messages", &f.db.name]);
     f.run("close -s done -y -r x").await.fails(4, "cannot close done");
     has(&f.run("resend -t jobs --dry-run").await.ok(), &["Would resend 1,101 messages"]);
     has(&f.run("resend -t typo -r x").await.ok(), &["No message matches"]);
@@ -141,7 +141,7 @@ async fn each_count_of_stats_can_be_closed_or_says_why_not() {
 async fn a_topic_that_is_not_utf8_is_named_as_stats_prints_it() {
     let f = Fixture::new().await;
     let insert = "INSERT INTO mq_message (topic, payload) VALUES (X'636166e9', '1')";
-    sqlx::query(insert).execute(f.db.pool()).await.unwrap();
+    sqlx::query(insert).execute(&f.db.pool).await.unwrap();
     for command in ["stats", "doctor", r"list -t caf\xe9"] {
         has(&f.run(command).await.ok(), &[r"caf\xe9"]);
     }
@@ -154,7 +154,7 @@ async fn a_callback_that_was_given_up_is_found_and_run_again() {
     let f = Fixture::new().await;
     let mut config = reliable_mq::Config::default();
     config.callback_attempts = 1;
-    let queue = Queue::with_config(f.db.pool().clone(), config).await.unwrap();
+    let queue = Queue::with_config(f.db.pool.clone(), config).await.unwrap();
     let subscription = queue.subscribe(&JOBS).on_dead_letter(|_| async { Err("no pager".into()) });
     subscription.handle(|_| async { Err(Failure::permanent("hopeless")) }).await.unwrap();
     f.send([message("1")]).await;

@@ -31,7 +31,7 @@ async fn files_as_people_save_them_keep_each_lines_bytes() {
         assert_eq!(payloads, [a, b].map(Raw::from), "{name}");
     }
 
-    let path = format!("{}/{}.jsonl", env!("CARGO_TARGET_TMPDIR"), f.db.name());
+    let path = format!("{}/{}.jsonl", env!("CARGO_TARGET_TMPDIR"), f.db.name);
     let largest = format!("\"{}\"", "x".repeat(PAYLOAD_BYTES - 2));
     std::fs::write(&path, format!("\u{feff}{largest}\r\n")).unwrap();
     let ran = run(f.command("send large").arg(&path)).await;
@@ -103,7 +103,7 @@ async fn lines_are_stored_as_they_come_and_a_kill_sends_none() {
     let mut input = child.stdin.take().unwrap();
     input.write_all("1\n".repeat(3000).as_bytes()).await.unwrap();
 
-    let mut dirty = f.db.pool().acquire().await.unwrap().detach();
+    let mut dirty = f.db.pool.acquire().await.unwrap().detach();
     sqlx::raw_sql("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
         .execute(&mut dirty)
         .await
@@ -130,7 +130,7 @@ async fn a_slow_send_purges_nothing() {
     f.handle([message("ok")]).await;
     f.queue.shutdown().await;
     let expire = sqlx::query("UPDATE mq_message SET updated_at = '2020-01-01', sort_key = 0");
-    expire.execute(f.db.pool()).await.unwrap();
+    expire.execute(&f.db.pool).await.unwrap();
 
     let mut child = f.command("send jobs").spawn().unwrap();
     let mut input = child.stdin.take().unwrap();

@@ -1,13 +1,12 @@
 //! Connecting, the schema, and what needs no database.
 
-use reliable_mq::testing::TestDatabase;
 use tokio::net::TcpListener;
 
 use crate::support::*;
 
 #[tokio::test]
 async fn migrate_cures_what_doctor_and_the_other_commands_report() {
-    let db = TestDatabase::new().await.unwrap();
+    let db = Db::empty().await;
     let ask = async |arguments| run(program(arguments).args(["--database-url", &db.url()])).await;
     ask("stats").await.fails(5, "run `reliable-mq migrate`");
     has(
@@ -18,12 +17,12 @@ async fn migrate_cures_what_doctor_and_the_other_commands_report() {
     drop(closed.stdout.take());
     finish(closed).await.fails(1, "1 problem");
 
-    has(&ask("migrate").await.ok(), &[db.name()]);
+    has(&ask("migrate").await.ok(), &[&db.name]);
     ask("migrate").await.ok();
     ask("stats").await.fails(0, "no topics yet");
 
     let orphan = sqlx::query("INSERT INTO mq_message (topic, payload) VALUES ('typo', '1')");
-    orphan.execute(db.pool()).await.unwrap();
+    orphan.execute(&db.pool).await.unwrap();
     has(
         &ask("doctor").await.ok(),
         &["schema ok", "privileges ok", "topics warning nobody consumes \"typo\""],
@@ -38,8 +37,8 @@ async fn migrate_cures_what_doctor_and_the_other_commands_report() {
 
 #[tokio::test]
 async fn migrate_shows_the_progress_of_an_upgrade_or_who_is_in_its_way() {
-    let db = TestDatabase::new().await.unwrap();
-    let sql = async |sql: &'static str| sqlx::raw_sql(sql).execute(db.pool()).await.unwrap();
+    let db = Db::empty().await;
+    let sql = async |sql: &'static str| sqlx::raw_sql(sql).execute(&db.pool).await.unwrap();
     let migrate = async || run(program("migrate").env("DATABASE_URL", db.url())).await;
     sql(include_str!("../fixtures/schema-1.sql")).await;
     sql("UPDATE mq_instance SET expires_at = UTC_TIMESTAMP() + INTERVAL 1 HOUR").await;

@@ -3,11 +3,13 @@
 use std::process::Stdio;
 pub(crate) use std::time::Duration;
 
-use reliable_mq::testing::{self, TestDatabase};
+use reliable_mq::testing;
 use reliable_mq::{Failure, Message, Outgoing, Queue, Raw, Topic};
 pub(crate) use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
+
+pub(crate) use crate::common::Db;
 
 pub(crate) const JOBS: Topic<Raw> = Topic::new("jobs");
 const DEADLINE: Duration = Duration::from_secs(40);
@@ -77,14 +79,14 @@ pub(crate) fn has(text: &str, parts: &[&str]) {
 }
 
 pub(crate) struct Fixture {
-    pub(crate) db: TestDatabase,
+    pub(crate) db: Db,
     pub(crate) queue: Queue,
 }
 
 impl Fixture {
     pub(crate) async fn new() -> Self {
-        let db = TestDatabase::new().await.unwrap();
-        Self { queue: db.queue().await.unwrap(), db }
+        let db = Db::empty().await;
+        Self { queue: testing::queue(&db.pool).await.unwrap(), db }
     }
 
     pub(crate) fn command(&self, arguments: &str) -> Command {
@@ -138,7 +140,7 @@ impl Fixture {
     /// The `status` column, by id.
     pub(crate) async fn statuses(&self) -> Vec<u8> {
         sqlx::query_scalar("SELECT status FROM mq_message ORDER BY id")
-            .fetch_all(self.db.pool())
+            .fetch_all(&self.db.pool)
             .await
             .unwrap()
     }

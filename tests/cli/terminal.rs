@@ -45,7 +45,7 @@ async fn a_bulk_change_asks_first_and_names_the_database() {
     f.handle(["no", "no"].map(message)).await;
     for answer in ["\n", "n\n", "yesterday\n", "\u{4}"] {
         let (code, screen) = on_terminal(&f, "close --all -r x", answer).await;
-        has(&screen, &["close 2 messages", f.db.name(), "[y/N]"]);
+        has(&screen, &["close 2 messages", &f.db.name, "[y/N]"]);
         assert_eq!((code, f.statuses().await), (Some(4), vec![3, 3]));
     }
     let (code, screen) = on_terminal(&f, "close --all -r x", "y\n").await;

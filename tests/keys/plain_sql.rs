@@ -195,7 +195,7 @@ async fn keys_that_plain_sql_set_in_schema_1_deduplicate_nothing() {
         VALUES ('old', '0', 'k', NULL), ('old', '1', 'k', NULL), ('old', '2', 'k', 'a'), ('old', '3', 'k', 'a')",
     )
     .await;
-    migrate(&db.pool).await.unwrap();
+    db.upgrade().await;
     let seen = record(db.queue().await.subscribe(&Topic::new("old"))).await;
     wait_for(range(4), async || seen.sorted()).await;
 }

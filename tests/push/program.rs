@@ -3,7 +3,6 @@
 use std::process::Stdio;
 
 use rustix::process::{Pid, Signal, kill_process};
-use sqlx::ConnectOptions;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
@@ -13,9 +12,7 @@ use crate::support::*;
 /// Arguments are split at spaces.
 pub(crate) fn program(db: Option<&Db>, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_reliable-mq"));
-    command
-        .env_clear()
-        .envs(db.map(|db| ("DATABASE_URL", db.options().to_url_lossy().to_string())));
+    command.env_clear().envs(db.map(|db| ("DATABASE_URL", db.url())));
     command.args(arguments.split_whitespace()).kill_on_drop(true);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command

@@ -17,7 +17,7 @@ pub(crate) async fn client(
     let url = url::Url::parse(&std::env::var("DATABASE_URL").unwrap()).unwrap();
     let encoded = url.password().unwrap_or_default().replace('+', "%2B").replace('&', "%26");
     let (password, _) = url::form_urlencoded::parse(encoded.as_bytes()).next().unwrap_or_default();
-    let (server, mut command) = (db.options(), Command::new(program));
+    let (server, mut command) = (server(), Command::new(program));
     command.args(["--no-defaults", "--protocol=tcp", "--host", server.get_host()]);
     command.args(["--port", &server.get_port().to_string(), "--user", server.get_username()]);
     command.args(options).arg(&db.name).env("MYSQL_PWD", &*password);

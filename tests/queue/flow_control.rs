@@ -58,7 +58,9 @@ async fn expired_messages_use_up_no_rate() {
     let queue = db.queue().await;
     db.plant(100, "topic, payload, expires_at", "'jobs', 99, '2020-01-01'").await;
     send_range(&queue, 0..2).await;
-    assert_eq!(record(queue.subscribe(&JOBS).rate_limit(2, HOUR)).await.take(2).await, [0, 1]);
+    let seen = record(queue.subscribe(&JOBS).rate_limit(2, HOUR)).await;
+    seen.reach(2).await;
+    assert_eq!(seen.sorted(), [0, 1]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

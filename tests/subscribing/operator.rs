@@ -2,7 +2,6 @@
 
 use reliable_mq::dashboard::{Access, Dashboard};
 use serde_json::{Value, json};
-use sqlx::ConnectOptions;
 
 use crate::support::*;
 
@@ -26,7 +25,7 @@ async fn the_command_line_lists_backfills_and_removes_a_pattern() {
     let (db, _queue, seen) = late_pattern().await;
     let run = async |words: &str| {
         let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_reliable-mq"));
-        command.env("DATABASE_URL", db.options().to_url_lossy().as_str()).args(words.split(' '));
+        command.env("DATABASE_URL", db.url()).args(words.split(' '));
         let output = command.output().await.unwrap();
         (
             output.status.code().unwrap(),

@@ -109,7 +109,7 @@ async fn run_saga(pool: MySqlPool, input: u64, kill_at: usize) -> usize {
 async fn a_saga_survives_a_kill_at_every_boundary_and_inside_every_step() {
     if let Ok(json) = std::env::var(VARIABLE) {
         let (database, input, point): (String, u64, usize) = serde_json::from_str(&json).unwrap();
-        run_saga(MySqlPool::connect_lazy_with(server().database(&database)), input, point).await;
+        run_saga(MySqlPool::connect_lazy_with(options_of(&database)), input, point).await;
         return;
     }
     let db = Db::new().await;

@@ -12,7 +12,10 @@ use crate::store::sql::{execute, fetch, fetch_and_last, text};
 const MESSAGE_BYTES: usize = 16 << 20;
 
 /// What vtgate says while a shard has no primary to use. It has no error numbers for these.
-const NO_PRIMARY: [&str; 13] = [
+const NO_PRIMARY: [&str; 16] = [
+    "VT14002",
+    "VT14003",
+    "failed to automatically buffer",
     "VT15001",
     "VT09032",
     "code = Unavailable",

@@ -6,7 +6,9 @@
 use std::collections::VecDeque;
 use std::sync::LazyLock;
 
+use futures_util::future::join_all;
 use parking_lot::Mutex;
+use reliable_mq::Queue;
 use sqlx::mysql::MySqlConnectOptions;
 
 static FREE: LazyLock<Mutex<VecDeque<String>>> = LazyLock::new(|| {
@@ -33,6 +35,21 @@ pub(super) async fn borrow() -> String {
     super::in_time(free).await
 }
 
-pub(super) fn give_back(name: String) {
-    FREE.lock().push_back(name);
+/// Once `queues` have stopped or their test has ended, so that none takes the next test's messages.
+pub(super) fn give_back(name: String, queues: Vec<Queue>) {
+    struct Loan(String);
+
+    impl Drop for Loan {
+        fn drop(&mut self) {
+            FREE.lock().push_back(std::mem::take(&mut self.0));
+        }
+    }
+
+    let loan = Loan(name);
+    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+        runtime.spawn(async move {
+            join_all(queues.iter().map(Queue::shutdown)).await;
+            drop(loan);
+        });
+    }
 }

@@ -38,7 +38,8 @@ pub(crate) fn sized<T>(quick: T, full: T) -> T {
 }
 
 fn deadline() -> Duration {
-    Duration::from_secs(sized(60, 900))
+    // A statement through vtgate costs several times as much.
+    Duration::from_secs(sized(60, 900)) * if keyspaces::vtgate().is_some() { 3 } else { 1 }
 }
 
 pub(crate) fn config(change: impl FnOnce(&mut Config)) -> Config {
@@ -51,6 +52,11 @@ pub(crate) fn config(change: impl FnOnce(&mut Config)) -> Config {
 pub(crate) fn server() -> MySqlConnectOptions {
     let url = std::env::var("DATABASE_URL").expect("run scripts/test, or set DATABASE_URL");
     url.parse().unwrap()
+}
+
+/// For a child process, which has only the name of its test's database.
+pub(crate) fn options_of(database: &str) -> MySqlConnectOptions {
+    keyspaces::vtgate().unwrap_or_else(server).database(database)
 }
 
 pub(crate) struct Db {
@@ -100,12 +106,23 @@ impl Db {
     pub(crate) async fn restored(dump: &str) -> Self {
         let db = Self::empty().await;
         db.run(dump).await;
-        migrate(&db.direct).await.unwrap();
+        db.upgrade().await;
         db
+    }
+
+    /// On the server itself, since vtgate cannot.
+    pub(crate) async fn upgrade(&self) {
+        migrate(&self.direct).await.unwrap();
     }
 
     pub(crate) fn options(&self) -> MySqlConnectOptions {
         keyspaces::vtgate().unwrap_or_else(|| self.server.clone()).database(&self.name)
+    }
+
+    /// For a program that the test starts.
+    #[allow(dead_code, reason = "only other test programs start one")]
+    pub(crate) fn url(&self) -> String {
+        self.options().to_url_lossy().into()
     }
 
     pub(crate) async fn pool_of(&self, connections: u32) -> MySqlPool {
@@ -241,7 +258,6 @@ impl Drop for Db {
             }
             // Those of a keyspace are its tablet's.
             if keyspaces::vtgate().is_some() {
-                keyspaces::give_back(name);
                 return conn.close().await;
             }
             let sessions =
@@ -261,6 +277,9 @@ impl Drop for Db {
         let runtime =
             || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let _ = std::thread::spawn(move || runtime().block_on(cleanup)).join();
+        if keyspaces::vtgate().is_some() {
+            keyspaces::give_back(self.name.clone(), self.queues.lock().clone());
+        }
     }
 }
 

@@ -84,7 +84,7 @@ fn die() -> ! {
 pub(crate) async fn run_if_child() {
     let Ok(json) = std::env::var(VARIABLE) else { return };
     let (database, script): (String, Script) = serde_json::from_str(&json).unwrap();
-    let pool = MySqlPool::connect_with(server().database(&database)).await.unwrap();
+    let pool = MySqlPool::connect_with(options_of(&database)).await.unwrap();
     let config = config(|config| config.stuck_timeout = STUCK_TIMEOUT);
     let queue = Queue::with_config(pool.clone(), config).await.unwrap();
 

@@ -41,7 +41,7 @@ impl Drop for Feeder {
 pub(crate) async fn run_if_child() {
     let Ok(names) = std::env::var(VARIABLE) else { return };
     let (database, source) = names.split_once(' ').unwrap();
-    let pool = sqlx::MySqlPool::connect_with(server().database(database)).await.unwrap();
+    let pool = sqlx::MySqlPool::connect_with(options_of(database)).await.unwrap();
     let config = config(|config| config.stuck_timeout = ms(3000));
     let queue = Queue::with_config(pool, config).await.unwrap();
     let bridge = Bridge::to(&queue, std::env::var("AMQP_URL").unwrap()).await.unwrap();
