@@ -66,7 +66,9 @@ pub(crate) async fn on_shards(stages: &[Stage], options: &Options) -> anyhow::Re
     deck.extend(stages.chunks(1).map(|stage| (Fault::SwitchWriter, stage)));
     fastrand::Rng::with_seed(options.seed).shuffle(&mut deck);
     let end = Instant::now() + Duration::from_secs(options.seconds);
-    for (fault, struck) in deck.into_iter().cycle().take_while(|_| Instant::now() < end) {
+    // Each at least once, however short the run.
+    let again = deck.iter().cycle().take_while(|_| Instant::now() < end);
+    for &(fault, struck) in deck.iter().chain(again) {
         let shards =
             Vec::from_iter(struck.iter().filter_map(|stage| stage.database.shard.as_ref()));
         let since = announce(fault, None);
