@@ -82,7 +82,9 @@ impl Site {
 
     /// Keeps any change from committing until it is closed, since each writes to the audit log.
     pub(crate) async fn hold_changes(&self) -> sqlx::MySqlConnection {
-        let mut conn = self.db.pool.acquire().await.unwrap().detach();
+        // On the server itself, since vtgate ignores `LOCK TABLES`.
+        let options = server().database(&self.db.name);
+        let mut conn = sqlx::MySqlConnection::connect_with(&options).await.unwrap();
         conn.execute("LOCK TABLES mq_audit READ").await.unwrap();
         conn
     }

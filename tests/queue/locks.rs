@@ -109,6 +109,8 @@ async fn work_flows_while_an_old_snapshot_stays_open() {
     let db = Db::new().await;
     let mut snapshot =
         db.pool.begin_with("START TRANSACTION WITH CONSISTENT SNAPSHOT").await.unwrap();
+    // vtgate begins a transaction only with its first statement.
+    snapshot.execute("SELECT id FROM mq_message").await.unwrap();
     let (queue, sender) = (db.queue().await, db.queue().await);
     let mut late = db.pool.begin().await.unwrap();
     sender.send(&mut late, &JOBS, &0).await.unwrap();
