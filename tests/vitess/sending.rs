@@ -132,3 +132,26 @@ async fn batches_keys_and_large_payloads_go_through_the_whole_keyspace() {
         queue.shutdown().await;
     }
 }
+
+/// Its session has a reserved connection, with which vtgate takes a savepoint outside a transaction.
+#[tokio::test]
+#[ignore = "needs scripts/test-vitess"]
+async fn a_transaction_that_has_ended_on_a_named_shard_neither_sends_nor_commits() {
+    const LOST: Topic<u64> = Topic::new("lost");
+    shop().await;
+    let queue = queue(SHARDS[0]).await;
+    for sends in [true, false] {
+        let mut tx = queue.begin().await.unwrap();
+        let end = "SET innodb_lock_wait_timeout = 1; SELECT 1 FROM mq_message; ROLLBACK";
+        tx.execute(end).await.unwrap();
+        let result = match sends {
+            true => queue.send(&mut tx, &LOST, &1).await.map(drop),
+            false => tx.commit().await,
+        };
+        assert!(matches!(result, Err(Error::TransactionLost(None))), "{result:?}");
+    }
+    assert_eq!(
+        numbers(SHARDS[0], "SELECT COUNT(*) FROM mq_message WHERE topic = 'lost'").await,
+        [0]
+    );
+}

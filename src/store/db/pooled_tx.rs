@@ -13,6 +13,7 @@ use super::autocommit::{Autocommit, STILL_OPEN};
 use super::rollback::{ROLLBACK_DEADLINE, roll_back};
 use super::spares::{self, LONGEST_LOAN};
 use super::sql::{CALLER_DEADLINE as DEADLINE, NOW, PROBE, execute, list};
+use super::vitess::in_transaction;
 use crate::Error;
 use crate::finish::to_the_end;
 use crate::store::error::{NO_SAVEPOINT, within};
@@ -116,6 +117,12 @@ impl Store {
             None if alive && Manager::get_transaction_depth(&tx) == 1 => None,
             None => Some(format!("{PROBE}; COMMIT")),
         };
+        if self.server.vitess.is_some() && !settling && sql.is_some() {
+            match within(DEADLINE, in_transaction(&mut tx)).await {
+                Ok(true) => {}
+                lost => return Err(Error::TransactionLost(lost.err().map(Into::into))),
+            }
+        }
         // Not `Transaction::commit`, which would keep the pool's slot for good if no answer came.
         let commit = async {
             match sql {

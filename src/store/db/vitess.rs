@@ -199,6 +199,16 @@ pub(crate) async fn check_single_shard(conn: &mut MySqlConnection) -> Result<(),
     ))
 }
 
+/// A savepoint does not show this in a session that has a reserved connection, as one that names a shard
+/// does: vtgate then accepts it without a transaction. But it refuses to turn to a replica inside one.
+pub(crate) async fn in_transaction(conn: &mut MySqlConnection) -> crate::store::Result<bool> {
+    const ACTIVE_TRANSACTION: u16 = 1192;
+    match fetch_and_last::<String>(conn, "SELECT DATABASE(); USE `@replica`").await {
+        Err(error) if error.number() == Some(ACTIVE_TRANSACTION) => Ok(true),
+        named => execute(conn, format!("USE {}", quoted(&named?.1))).await.map(|_| false),
+    }
+}
+
 /// A tablet answers a read with the result of an identical one that is under way, which may be older or
 /// at another isolation level. vtgate writes this harmless setting into each statement, so none are identical.
 pub(crate) fn own_results_sql() -> String {

@@ -6,7 +6,6 @@ use sqlx::MySqlConnection;
 
 use super::amendment::{Amended, Which};
 use super::cancel::{NEARLY_DUE, cancelled};
-use super::insert::probe;
 use crate::Error;
 use crate::store::error::within;
 use crate::store::rows::BY_ID;
@@ -61,7 +60,7 @@ impl Store {
         which: &Which,
         due: Option<Due>,
     ) -> Result<Amended, Error> {
-        probe(conn, 1).await?;
+        self.probe_transaction(conn, 1).await?;
         let (candidates, mut outcome) = self.find_amendable(topic, which, due.is_none()).await?;
         for (id, candidate) in candidates {
             let result = within(DEADLINE, self.amend_row(conn, id, candidate, due)).await;

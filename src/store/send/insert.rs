@@ -12,7 +12,7 @@ use crate::store;
 use crate::store::dedup::take::Wanted;
 use crate::store::error::{NO_SAVEPOINT, within};
 use crate::store::sql::{CALLER_DEADLINE as DEADLINE, PROBE, execute, fetch_and_last, shape};
-use crate::store::vitess::{check_single_shard, left_its_shard};
+use crate::store::vitess::{check_single_shard, in_transaction, left_its_shard};
 use crate::store::{Draft, Due, Marks, Result, Store};
 use crate::{Error, Priority};
 
@@ -49,11 +49,11 @@ impl Store {
     ) -> Result<Vec<Sent>, Error> {
         let id_step = match (guard, drafts) {
             _ if self.spans_shards() => {
-                probe(conn, 1).await?;
+                self.probe_transaction(conn, 1).await?;
                 check_single_shard(conn).await.map(|()| 1)?
             }
             (Guard::OwnTx { alive: true }, [_]) => 1,
-            _ => probe(conn, drafts.len()).await?,
+            _ => self.probe_transaction(conn, drafts.len()).await?,
         };
         let ours = guard != Guard::Savepoint;
         // A transaction that was begun by hand cannot undo half of a send.
@@ -103,24 +103,32 @@ impl Store {
         }
         result.map_err(classify)
     }
-}
 
-/// Checks that the transaction is alive. Returns the step between ids, if there will be several.
-pub(crate) async fn probe(conn: &mut MySqlConnection, rows: usize) -> Result<u64, Error> {
-    let result = within(DEADLINE, async {
-        match rows {
-            0 | 1 => execute(conn, PROBE).await.map(|_| 1),
-            _ => {
-                let sql = format!("{PROBE}; SELECT @@auto_increment_increment");
-                Ok(fetch_and_last(conn, sql).await?.1)
+    /// Checks that the transaction is alive. Returns the step between ids, if there will be several.
+    pub(super) async fn probe_transaction(
+        &self,
+        conn: &mut MySqlConnection,
+        rows: usize,
+    ) -> Result<u64, Error> {
+        let step = within(DEADLINE, async {
+            if self.server.vitess.is_some() && !in_transaction(conn).await? {
+                return Ok(None);
             }
+            match rows {
+                0 | 1 => execute(conn, PROBE).await.map(|_| Some(1)),
+                _ => {
+                    let sql = format!("{PROBE}; SELECT @@auto_increment_increment");
+                    Ok(Some(fetch_and_last(conn, sql).await?.1))
+                }
+            }
+        });
+        match step.await {
+            Ok(Some(step)) => Ok(step),
+            Err(error) if error.number() != Some(NO_SAVEPOINT) => Err(classify(error)),
+            _ if conn.is_in_transaction() => Err(Error::TransactionLost(None)),
+            _ => Err(Error::NotInTransaction),
         }
-    });
-    result.await.map_err(|error| match error.number() {
-        Some(NO_SAVEPOINT) if conn.is_in_transaction() => Error::TransactionLost(None),
-        Some(NO_SAVEPOINT) => Error::NotInTransaction,
-        _ => classify(error),
-    })
+    }
 }
 
 fn classify(error: store::Error) -> Error {
