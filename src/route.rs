@@ -114,7 +114,7 @@ impl Router {
         let result = match lane.state {
             State::NewKeyed | State::NewOrdered => store.line_up(lane, window).await,
             State::FollowUp => store.follow_up(lane, window).await,
-            _ => store.fan_out(lane, window).await.map(Some),
+            _ => store.assign(lane, window).await.map(Some),
         };
         let Some(Routed { progress, groups, ready, queued, superseded, diverted }) =
             result.inspect_err(|_| self.sizer.learn(None))?

@@ -188,7 +188,7 @@ async fn refuse_unless_stored(
     Schedule { name, rule, zone, .. }: &Schedule,
     objection: &str,
 ) -> Result<(), Error> {
-    let found = scheduler.instance.store.find_schedules([&**name]).await?;
+    let found = scheduler.registry.instance.store.find_schedules([&**name]).await?;
     let stored = found.get(name).and_then(Lookup::stored);
     if !stored.is_some_and(|stored| stored.rule == *rule && stored.zone == *zone) {
         return Err(refusal(rule, objection));

@@ -9,6 +9,7 @@ mod fields;
 mod liveness;
 mod owners;
 mod reconcile;
+mod registry;
 mod rule;
 mod scheduler;
 mod syntax;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::liveness::Liveness;
-use super::scheduler::{Registration, Scheduler, Standing};
+use super::registry::{Registration, Registry, Standing};
 use crate::instance::Instance;
 use crate::runner::Task;
 use crate::store;
@@ -17,22 +17,22 @@ use crate::store::cron::{Lookup, Peer, Rank};
 const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Reconcile<'a> {
-    scheduler: &'a Scheduler,
+    registry: &'a Registry,
     liveness: Liveness,
     interval: Duration,
 }
 
 impl<'a> Reconcile<'a> {
-    pub(super) fn new(scheduler: &'a Scheduler) -> Self {
-        let interval = scheduler.instance.config.heartbeat().min(LONGEST_INTERVAL);
-        Self { scheduler, liveness: Liveness::default(), interval }
+    pub(super) fn new(registry: &'a Registry) -> Self {
+        let interval = registry.instance.config.heartbeat().min(LONGEST_INTERVAL);
+        Self { registry, liveness: Liveness::default(), interval }
     }
 
     /// Writes our heartbeat, and retires the schedulers that have stopped. Returns the others.
     async fn beat(&mut self, with_ranks: bool) -> store::Result<Vec<Peer>> {
-        let Instance { store, config, .. } = &*self.scheduler.instance;
+        let Instance { store, config, .. } = &*self.registry.instance;
         store
-            .announce_scheduler(store.instance, config.stuck_timeout, &self.scheduler.ranks())
+            .announce_scheduler(store.instance, config.stuck_timeout, &self.registry.ranks())
             .await?;
         let peers = store.other_schedulers(store.instance, with_ranks).await?;
         for peer in self.liveness.stopped(&peers, Instant::now(), self.interval) {
@@ -46,10 +46,10 @@ impl Task for Reconcile<'_> {
     type Error = store::Error;
 
     async fn run_once(&mut self) -> store::Result<()> {
-        let scheduler = self.scheduler;
-        let Instance { store, .. } = &*scheduler.instance;
-        let _turn = scheduler.turn.lock().await;
-        let mut open = scheduler.registrations();
+        let registry = self.registry;
+        let Instance { store, .. } = &*registry.instance;
+        let _turn = registry.turn.lock().await;
+        let mut open = registry.registrations();
         let found = store.find_schedules(open.iter().map(|(ours, _)| &*ours.schedule.name)).await?;
         open.retain(|(ours, standing)| match found.get(&ours.schedule.name) {
             Some(Lookup::Stored(it)) => *standing != Standing::InForce || *it != ours.schedule,
@@ -78,14 +78,14 @@ impl Task for Reconcile<'_> {
                 }
             }
             if standing != before {
-                scheduler.set(ours, standing);
+                registry.set(ours, standing);
             }
         }
         result
     }
 
     async fn wait(&mut self) {
-        self.scheduler.shutdown.run_until_cancelled(sleep(self.interval)).await;
+        self.registry.shutdown.run_until_cancelled(sleep(self.interval)).await;
     }
 }
 

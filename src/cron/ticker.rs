@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use humantime_serde::re::humantime::format_rfc3339_millis;
 
-use super::scheduler::{Registration, Scheduler, Standing};
+use super::registry::{Registration, Registry, Standing};
 use crate::instance::Instance;
 use crate::message::SCHEDULED_AT;
 use crate::runner::Task;
@@ -22,13 +22,13 @@ const TAKEN_SLEEP: Duration = Duration::from_millis(50);
 const TICKS_PER_TRANSACTION: usize = 256;
 
 pub(super) struct Ticker<'a> {
-    scheduler: &'a Scheduler,
+    registry: &'a Registry,
     sleep: Duration,
 }
 
 impl<'a> Ticker<'a> {
-    pub(super) fn new(scheduler: &'a Scheduler) -> Self {
-        Self { scheduler, sleep: Duration::ZERO }
+    pub(super) fn new(registry: &'a Registry) -> Self {
+        Self { registry, sleep: Duration::ZERO }
     }
 }
 
@@ -37,8 +37,8 @@ impl Task for Ticker<'_> {
 
     /// Fires what is due. One schedule's error stops no other.
     async fn run_once(&mut self) -> store::Result<()> {
-        let Instance { store, outbox, .. } = &*self.scheduler.instance;
-        let mut in_force = self.scheduler.registrations();
+        let Instance { store, outbox, .. } = &*self.registry.instance;
+        let mut in_force = self.registry.registrations();
         in_force.retain(|(_, standing)| *standing == Standing::InForce);
         let waits: HashMap<String, Duration> =
             store.next_ticks(in_force.iter().map(|(ours, _)| &*ours.schedule.name)).await?;
@@ -63,7 +63,7 @@ impl Task for Ticker<'_> {
     }
 
     async fn wait(&mut self) {
-        let _ = tokio::time::timeout(self.sleep, self.scheduler.changed.notified()).await;
+        let _ = tokio::time::timeout(self.sleep, self.registry.changed.notified()).await;
     }
 }
 

@@ -7,6 +7,27 @@ use sqlx::mysql::MySqlDatabaseError;
 
 /// ER_SP_DOES_NOT_EXIST, which releasing a savepoint gives once its transaction has ended.
 pub(super) const NO_SAVEPOINT: u16 = 1305;
+pub(super) const NO_SUCH_TABLE: u16 = 1146;
+
+/// What vtgate says while a shard has no primary to use. It has no error numbers for these.
+const NO_PRIMARY: [&str; 16] = [
+    "VT14002",
+    "VT14003",
+    "failed to automatically buffer",
+    "VT15001",
+    "VT09032",
+    "code = Unavailable",
+    "primary is not serving",
+    "no healthy tablet",
+    "no available tablet",
+    "is either down or nonexistent",
+    "is being resharded",
+    "operation not allowed in state",
+    "can't accept new connections",
+    "wrong tablet type",
+    "invalid tablet type",
+    "code = Aborted desc = transaction",
+];
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -79,7 +100,7 @@ impl Error {
             // MySQL Router or ProxySQL has no server behind it.
             Some(2002 | 2003 | 2006 | 2013 | 9001) => true,
             // Vitess has no primary behind it, or has ended the transaction.
-            Some(1105 | 1317) => super::vitess::has_no_primary(&self.to_string()),
+            Some(1105 | 1317) => NO_PRIMARY.iter().any(|text| self.to_string().contains(text)),
             Some(_) => false,
             None => match self {
                 Self::Sql(error) | Self::Connect(error) => {

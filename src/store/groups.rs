@@ -78,7 +78,7 @@ pub(super) const PAUSED: &str =
 impl Store {
     /// The topic's groups, oldest first.
     pub(crate) async fn groups(&self, topic: &str) -> Result<Vec<Group>> {
-        self.work.run(|conn| Box::pin(named(conn, topic))).await
+        self.work.run(|conn| Box::pin(of_topic(conn, topic))).await
     }
 
     /// The standing of each group, in their order.
@@ -120,6 +120,6 @@ impl Store {
 }
 
 /// The topic's groups as committed now, oldest first.
-pub(super) async fn named(conn: &mut MySqlConnection, topic: &str) -> Result<Vec<Group>> {
+pub(super) async fn of_topic(conn: &mut MySqlConnection, topic: &str) -> Result<Vec<Group>> {
     fetch(conn, Group::select(topic)).await?.iter().map(Group::read).collect()
 }

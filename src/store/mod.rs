@@ -49,7 +49,7 @@ pub(crate) use claim::claimant::{Claimant, Request as LimitRequest};
 pub(crate) use claim::handoff::Offer;
 pub(crate) use claim::rate::Started;
 pub(crate) use claim::runs::Head;
-pub(crate) use claim::take::{EXPIRED, Progress, Window};
+pub(crate) use claim::take::{EXPIRED_REASON, Progress, Window};
 pub(crate) use db::autocommit::Autocommit;
 pub(crate) use db::pooled_tx::{PooledTx, Spares, TxClaim};
 pub(crate) use db::random::random_id;

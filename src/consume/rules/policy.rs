@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::failure::Kind;
 use crate::history::{Event, Note};
 use crate::records::Status;
-use crate::store::{Counts, EXPIRED, OrderingKey, Outcome, Rewrite, Transition};
+use crate::store::{Counts, EXPIRED_REASON, OrderingKey, Outcome, Rewrite, Transition};
 use crate::{Failure, Retry};
 
 /// Crashes count apart from failures, because most messages in a crash are bystanders.
@@ -83,9 +83,12 @@ impl Policy {
                     rewrite(pending(counts), counts, None, Some((Event::Failed, reason)))
                 }
             },
-            Ending::Expired => {
-                rewrite(Transition::CLOSE, counts, None, Some((Event::Failed, EXPIRED.into())))
-            }
+            Ending::Expired => rewrite(
+                Transition::CLOSE,
+                counts,
+                None,
+                Some((Event::Failed, EXPIRED_REASON.into())),
+            ),
         }
     }
 

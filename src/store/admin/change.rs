@@ -115,7 +115,7 @@ impl Store {
             }
         }
         for (topic, ids) in unassigned {
-            let named = groups::named(conn, &topic).await?;
+            let named = groups::of_topic(conn, &topic).await?;
             let Some(ours) = named.iter().find(|group| wanted.contains(&group.id)) else {
                 continue;
             };

@@ -33,7 +33,7 @@ pub(crate) struct TopicGroup {
 impl TopicGroup {
     /// [`GroupId::NONE`] if the group has been removed, or is not registered.
     async fn id(&self, conn: &mut MySqlConnection) -> Result<GroupId> {
-        let groups = groups::named(conn, &self.topic).await?;
+        let groups = groups::of_topic(conn, &self.topic).await?;
         let ours = groups.iter().find(|group| group.name == self.group);
         Ok(ours.map_or(GroupId::NONE, |group| group.id))
     }

@@ -15,7 +15,7 @@ use crate::store::sql::{NOW_MICROS, fetch, fetch_and_last, get};
 use crate::store::{Lane, Position, Result, RowId, State, failures, rows};
 use crate::time::Micros;
 
-pub(crate) const EXPIRED: &str = "expired: it was not started by its deadline";
+pub(crate) const EXPIRED_REASON: &str = "expired: it was not started by its deadline";
 /// The most entries that one look takes, to get past rows that are locked or have expired.
 pub(crate) const LONGEST_LOOK: usize = 2000;
 
@@ -153,7 +153,7 @@ pub(in crate::store) async fn close_expired(
     let is_expired = |listed: &mut Listed| listed.row.expires_at.is_some_and(|at| at <= now);
     let expired: Vec<_> = listed.extract_if(.., is_expired).map(|listed| listed.row.id).collect();
     if !expired.is_empty() {
-        rows::update(conn, &failures::close(EXPIRED), expired.iter().copied()).await?;
+        rows::update(conn, &failures::close(EXPIRED_REASON), expired.iter().copied()).await?;
     }
     Ok(expired)
 }

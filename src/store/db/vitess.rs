@@ -6,30 +6,11 @@
 use sqlx::MySqlConnection;
 
 use crate::Error;
+use crate::store::error::NO_SUCH_TABLE;
 use crate::store::sql::{execute, fetch, fetch_and_last, text};
 
 /// Of gRPC, between vtgate and a tablet.
 const MESSAGE_BYTES: usize = 16 << 20;
-
-/// What vtgate says while a shard has no primary to use. It has no error numbers for these.
-const NO_PRIMARY: [&str; 16] = [
-    "VT14002",
-    "VT14003",
-    "failed to automatically buffer",
-    "VT15001",
-    "VT09032",
-    "code = Unavailable",
-    "primary is not serving",
-    "no healthy tablet",
-    "no available tablet",
-    "is either down or nonexistent",
-    "is being resharded",
-    "operation not allowed in state",
-    "can't accept new connections",
-    "wrong tablet type",
-    "invalid tablet type",
-    "code = Aborted desc = transaction",
-];
 
 /// What the pool's URL names.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -230,10 +211,6 @@ pub(crate) fn left_its_shard(error: &crate::store::Error) -> bool {
     error.number() == Some(1317) && error.to_string().contains("multi-db transaction attempted")
 }
 
-pub(crate) fn has_no_primary(message: &str) -> bool {
-    NO_PRIMARY.iter().any(|text| message.contains(text))
-}
-
 /// The name of the vindex that places a message by its shard key, if that is its only one.
 async fn vindex(conn: &mut MySqlConnection) -> Result<Option<String>, Error> {
     if !column(conn, "SHOW VSCHEMA TABLES", 0).await?.iter().any(|table| table == "mq_message") {
@@ -257,7 +234,7 @@ pub(crate) fn quoted(name: &str) -> String {
 async fn is_half_resharded(conn: &mut MySqlConnection) -> Result<bool, Error> {
     let sql = "SELECT 1 FROM mq_message WHERE NOT EXISTS (SELECT 1 FROM mq_schema) LIMIT 1";
     match fetch(conn, sql).await {
-        Err(error) if error.number() == Some(crate::store::schema::NO_SUCH_TABLE) => Ok(false),
+        Err(error) if error.number() == Some(NO_SUCH_TABLE) => Ok(false),
         rows => Ok(!rows?.is_empty()),
     }
 }

@@ -80,7 +80,7 @@ async fn take_turn(
 ) -> Result<Option<Turn>> {
     let Some(now) = try_begin_with_lock(conn, &lane.topic).await? else { return Ok(None) };
     // Only a guess at how much will be copied. The groups that count are read afterwards.
-    let guess = groups::named(conn, &lane.topic).await?.len();
+    let guess = groups::of_topic(conn, &lane.topic).await?.len();
     let (copying, window) = (guess > 1, window.shared_by(guess));
     // One snapshot, from the start of a key: if it shows a message, it shows the earlier ones too.
     let sql = format!(
@@ -97,7 +97,7 @@ async fn take_turn(
     listed.truncate(fit);
     let last = listed.last().filter(|_| full);
     let more = last.map(Listed::position);
-    let groups = groups::named(conn, &lane.topic).await?;
+    let groups = groups::of_topic(conn, &lane.topic).await?;
     let own_backfill = backfill_of(&groups, lane.group);
     if own_backfill == Some(Stage::Copying) {
         return execute(conn, "COMMIT").await.map(|_| None);

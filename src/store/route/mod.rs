@@ -46,11 +46,11 @@ impl Routed {
 
 impl Store {
     /// Assigns the due messages of a topic's lane to all its groups, or queues those of a group's lane.
-    pub(crate) async fn fan_out(&self, lane: &Lane, window: Window) -> Result<Routed> {
-        self.work.run(|conn| Box::pin(self.fan_out_on(conn, lane, window))).await
+    pub(crate) async fn assign(&self, lane: &Lane, window: Window) -> Result<Routed> {
+        self.work.run(|conn| Box::pin(self.assign_on(conn, lane, window))).await
     }
 
-    async fn fan_out_on(
+    async fn assign_on(
         &self,
         conn: &mut MySqlConnection,
         lane: &Lane,
@@ -58,12 +58,12 @@ impl Store {
     ) -> Result<Routed> {
         let unassigned = lane.group == GroupId::NONE;
         if unassigned {
-            window = window.shared_by(groups::named(conn, &lane.topic).await?.len());
+            window = window.shared_by(groups::of_topic(conn, &lane.topic).await?.len());
         }
         let Taken { listed, progress, .. } =
             take_due(conn, "BEGIN;", lane, window, self.instance).await?;
         // Read after the rows, so no group that came before their commit is missed.
-        let groups = groups::named(conn, &lane.topic).await?;
+        let groups = groups::of_topic(conn, &lane.topic).await?;
         let rows = message::load_for_copies(conn, listed, unassigned && groups.len() > 1).await?;
         self.commit_placements(conn, &lane.topic, placements(&rows, &groups), groups, progress)
             .await
@@ -83,7 +83,7 @@ impl Store {
         let newly: Vec<GroupId> = newly.map(|group| group.id).collect();
         if !newly.is_empty() {
             settings::make_fair(conn, newly).await?;
-            groups = groups::named(conn, topic).await?;
+            groups = groups::of_topic(conn, topic).await?;
         }
         fair.extend(groups.iter().filter(|group| group.settings.fair).map(|group| group.id));
 

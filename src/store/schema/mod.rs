@@ -8,6 +8,7 @@ use std::time::Duration;
 use sqlx::{Connection, MySqlConnection, MySqlPool};
 
 use super::connections::connect;
+use super::error::NO_SUCH_TABLE;
 use super::error::within;
 use super::server::{SQL_MODE, Server, check_pool};
 use super::sql::{execute, fetch, get, text};
@@ -24,7 +25,6 @@ const ATTEMPTS: u32 = 5;
 
 const NO_DATABASE: u16 = 1046;
 const NO_SUCH_COLUMN: u16 = 1054;
-pub(super) const NO_SUCH_TABLE: u16 = 1146;
 
 /// Creates the queue's tables in the pool's database, by applying `init.sql`, or upgrades those of an
 /// earlier release.

@@ -16,7 +16,9 @@ use crate::store::claim::take::{LONGEST_LOOK, Taken, close_expired, lock_due};
 use crate::store::lane::STOP_AT_END;
 use crate::store::message::Listed;
 use crate::store::sql::{NOW, NOW_MICROS, fetch, fetch_and_last, get, join, literal};
-use crate::store::{Claimant, EXPIRED, Lane, Position, Result, RowId, Window, failures, rows};
+use crate::store::{
+    Claimant, EXPIRED_REASON, Lane, Position, Result, RowId, Window, failures, rows,
+};
 use crate::time::Micros;
 
 /// Each tenant of a claim costs about as much as two messages.
@@ -239,5 +241,5 @@ async fn close_backlogs(
     seen.retain(|row| !fates.won.contains(row));
     let expired =
         rows::lock(conn, seen, &format!("{} AND expires_at <= {NOW}", lane.condition())).await?;
-    rows::update(conn, &failures::close(EXPIRED), expired).await
+    rows::update(conn, &failures::close(EXPIRED_REASON), expired).await
 }
