@@ -65,10 +65,13 @@ pub(super) fn limits(facts: &Facts<'_>, verdict: &mut Verdict) {
                 let detail = format!("{tenant} had {running} running at {at}");
                 verdict.fail(Violation::TenantLimitExceeded, detail);
             }
-            let span = index.checked_sub(RATE).map(|first| at - runs[first].began);
+            // A period goes by the database's clock, so a step forward ends one early.
+            let steps = facts.struck(&[StepClock], run.process, (at - period - SECOND, at)).count();
+            let allowed = RATE * (1 + steps);
+            let span = index.checked_sub(allowed).map(|first| at - runs[first].began);
             if let Some(span) = span.filter(|span| *span < period - RECORDING) {
                 let detail =
-                    format!("{tenant} started over {RATE} in the {} ms to {at}", span / 1000);
+                    format!("{tenant} started over {allowed} in the {} ms to {at}", span / 1000);
                 verdict.fail(Violation::TenantLimitExceeded, detail);
             }
         }

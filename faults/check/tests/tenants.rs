@@ -24,6 +24,12 @@ fn a_tenant_keeps_within_its_concurrency_and_its_rate() {
     Story::new().flood(Limited, RATE, 10).shows(&[]);
     Story::new().flood(Limited, RATE * 2, 25).shows(&[]);
     Story::new().flood(Limited, RATE + 1, 10).shows(&[TenantLimitExceeded]);
+    let stepped = |starts, at| {
+        Story::new().flood(Limited, starts, 10).fault(Fault::StepClock, None, at - 1, at)
+    };
+    stepped(RATE * 2, 100).shows(&[]);
+    stepped(RATE * 2 + 1, 100).shows(&[TenantLimitExceeded]);
+    stepped(RATE + 1, 90).shows(&[TenantLimitExceeded]);
 }
 
 #[test]
