@@ -99,7 +99,7 @@ impl Tx {
     ///
     /// - [`Error::TransactionLost`] if the server has rolled back, as after a deadlock whose error
     ///   was ignored. sqlx's own `commit` would return `Ok`.
-    /// - [`Error::CommitUnknown`] if no answer came.
+    /// - [`Error::CommitUnknown`] if no answer came, or the server stepped down during the commit.
     /// - [`Error::ClaimLost`] if it is a handler's, and one of its messages is no longer that handler's.
     /// - [`Error::AlreadySettled`] if another of that handler's transactions has committed.
     pub async fn commit(self) -> Result<(), Error> {

@@ -91,6 +91,12 @@ impl Error {
         }
     }
 
+    /// As the answer to a `COMMIT`, it shows that nothing was committed. A node that loses its cluster
+    /// during a commit may have passed the transaction on, so its errors do not show that.
+    pub(super) fn refuses_commit(&self) -> bool {
+        self.is_conflict() || (self.is_read_only() && !matches!(self.number(), Some(1047 | 3100)))
+    }
+
     /// The connection is gone, or cannot be used again.
     pub(super) fn is_disconnect(&self) -> bool {
         use sqlx::Error::{Io, Protocol, Tls};

@@ -147,6 +147,23 @@ async fn a_transaction_commits_once_whatever_befalls_it() {
     assert_eq!(db.count("topic = 'jobs' AND tenant = 'acme'").await, 1);
 }
 
+/// Group Replication refuses every statement once a switchover begins, also one just after a commit.
+#[tokio::test]
+async fn a_transaction_is_not_repeated_when_the_server_steps_down_just_after_its_commit() {
+    let db = Db::new().await;
+    let proxy = Proxy::to(&db).await;
+    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    let function = |run: Run<u64>| async move {
+        run.transaction("pay", |mut tx| async move { Ok(write_effect(&mut tx, 7).await?) }).await?;
+        Ok(run.input)
+    };
+    let refused = proxy.once("mq:commit", Fault::ErrorAfter(4094));
+    queue.workflow(&FLOW).retry(Fixed::new(ms(10))).handle(function).await.unwrap();
+    assert_eq!(in_time(queue.run(&FLOW, "k", &5)).await.unwrap(), 5);
+    assert!(refused.is_cancelled());
+    assert_eq!(db.effects().await, [7]);
+}
+
 #[tokio::test]
 async fn a_step_does_not_run_again_because_its_record_met_a_fault() {
     let db = Db::new().await;

@@ -138,9 +138,9 @@ impl Store {
                 self.autocommit.lock().take_if(|_| settling);
                 Error::TransactionLost(None)
             }
-            _ if error.is_conflict() || error.is_read_only() => {
-                Error::TransactionLost(Some(error.into()))
-            }
+            // A handler's packet goes on after its `COMMIT`, and a server can step down in between.
+            _ if settling && error.is_read_only() => Error::CommitUnknown(error.into()),
+            _ if error.refuses_commit() => Error::TransactionLost(Some(error.into())),
             _ => Error::CommitUnknown(error.into()),
         })?;
         match spares {

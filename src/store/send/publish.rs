@@ -34,11 +34,9 @@ impl Store {
                 execute(conn, "/* mq:publish */ COMMIT").await.map(|_| stored)
             })
         });
-        work.await.map_err(|error| {
-            match committing.load(Relaxed) && !error.is_conflict() && !error.is_read_only() {
-                true => Unpublished::Unknown(error),
-                false => Unpublished::RolledBack,
-            }
+        work.await.map_err(|error| match committing.load(Relaxed) && !error.refuses_commit() {
+            true => Unpublished::Unknown(error),
+            false => Unpublished::RolledBack,
         })
     }
 }

@@ -20,6 +20,8 @@ pub(crate) enum Fault {
     Drop,
     /// Hangs up once the server has run the statement.
     LoseReply,
+    /// Has the server run the statements, and then raise this error.
+    ErrorAfter(u16),
     /// Never answers, and keeps the socket open.
     Swallow,
 }
@@ -227,6 +229,13 @@ async fn relay(
                     // The server hangs up on this only after it has run all of the statement.
                     upstream.write_all(&frame(0, &[0x01])).await?;
                     return upstream.read_to_end(&mut buffer).await.map(drop);
+                }
+                Some(Fault::ErrorAfter(number)) => {
+                    let raise = format!("; SIGNAL SQLSTATE 'HY000' SET MYSQL_ERRNO = {number}");
+                    upstream
+                        .write_all(&frame(0, &[&request[4..], raise.as_bytes()].concat()))
+                        .await?;
+                    continue;
                 }
                 Some(Fault::Error(number)) => {
                     let error = [&[0xff][..], &number.to_le_bytes(), b"#HY000injected"].concat();
