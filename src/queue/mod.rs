@@ -17,7 +17,7 @@ use crate::consume::Subscriptions;
 use crate::failure::describe;
 use crate::hooks::Hooks;
 use crate::instance::{Instance, Member};
-use crate::store::Store;
+use crate::store::{self, Store};
 use crate::{
     Amended, Config, Decode, Encode, Error, Health, InTransaction, Outgoing, RescheduleBuilder,
     SendBuilder, Sent, SubscribeBuilder, Topic, Tx, Which, limits, upkeep,
@@ -70,8 +70,10 @@ impl Queue {
         config.check()?;
         let sharing = member.as_ref().map(|it| &it.sharing);
         let store = Arc::new(Store::open(pool, config.stuck_timeout, sharing).await?);
-        // Now, so that no handler waits for it. After a failure the first `message.begin()` tries again.
-        let _ = store.autocommit().await;
+        // Now, so that no handler waits for it. After an outage the first `message.begin()` tries again.
+        if let Err(refusal @ store::Error::Refused(_)) = store.autocommit().await {
+            return Err(refusal.into());
+        }
         let (shutdown, upkeep) = (CancellationToken::new(), TaskTracker::new());
         #[cfg(feature = "cron")]
         let owners = member.as_ref().map(|it| it.schedules.clone()).unwrap_or_default();

@@ -223,3 +223,17 @@ async fn a_slow_or_busy_pool_skips_no_check() {
     let _held = busy.acquire().await.unwrap();
     in_time(Queue::new(busy.clone())).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_proxy_that_commits_between_statements_is_refused() {
+    let db = Db::new().await;
+    let proxy = crate::support::proxy::Proxy::to(&db).await;
+    // vtgate, unlike MySQL, commits at this `SET` even where autocommit is on already.
+    let on_vitess = std::env::var("VTGATE_URL").is_ok();
+    proxy.inject(if on_vitess { "SET autocommit = 1" } else { "COMMIT" });
+    let refusal = Queue::new(proxy.pool.clone()).await.unwrap_err();
+    assert!(
+        matches!(&refusal, Error::Unsupported(why) if why.contains("a proxy commits")),
+        "{refusal}"
+    );
+}

@@ -7,8 +7,9 @@ use sqlx::{Connection, MySqlPool};
 
 use super::connections::connect;
 use super::sql::execute;
-use crate::store::Result;
+use super::vitess::in_transaction;
 use crate::store::error::NO_SAVEPOINT;
+use crate::store::{Error, Result};
 
 /// Fails if the transaction that a handler was given has ended, by a rollback or a commit.
 pub(super) const STILL_OPEN: &str = "RELEASE SAVEPOINT mq_handler";
@@ -39,19 +40,34 @@ impl Autocommit {
         (self == Self::On).into()
     }
 
-    /// Tries each way out.
-    pub(super) async fn find(pool: &MySqlPool) -> Result<Self> {
-        for way in [Autocommit::OffInline, Autocommit::OffLeading] {
-            // A new connection, because a proxy can treat one differently once it has run a `SET`.
-            let mut conn = connect(pool).await?;
-            execute(&mut conn, way.begin("START TRANSACTION")).await?;
-            let still_open = execute(&mut conn, STILL_OPEN).await;
-            let _ = conn.close().await;
-            match still_open {
-                Err(error) if error.number() == Some(NO_SAVEPOINT) => {}
-                result => return result.map(|_| way),
+    /// Tries each way out. Refuses a proxy that ends even an ordinary transaction, since sends and claims use those.
+    pub(super) async fn find(pool: &MySqlPool, on_vitess: bool) -> Result<Self> {
+        if !Self::On.stays_open(pool, on_vitess).await? {
+            return Err(Error::Refused(
+                "a proxy commits transactions between their statements, as one that sets `autocommit` in \
+                front of vtgate does: connect to vtgate or to the server itself"
+                    .into(),
+            ));
+        }
+        for way in [Self::OffInline, Self::OffLeading] {
+            if way.stays_open(pool, on_vitess).await? {
+                return Ok(way);
             }
         }
-        Ok(Autocommit::On)
+        Ok(Self::On)
+    }
+
+    /// Whether a transaction that begins in this way is still open at the next packet.
+    async fn stays_open(self, pool: &MySqlPool, on_vitess: bool) -> Result<bool> {
+        // A new connection, because a proxy can treat one differently once it has run a `SET`.
+        let mut conn = connect(pool).await?;
+        execute(&mut conn, self.begin("START TRANSACTION")).await?;
+        let open = match execute(&mut conn, STILL_OPEN).await {
+            Err(error) if error.number() == Some(NO_SAVEPOINT) => Ok(false),
+            Ok(_) if on_vitess => in_transaction(&mut conn).await,
+            result => result.map(|_| true),
+        };
+        let _ = conn.close().await;
+        open
     }
 }

@@ -70,7 +70,8 @@ impl Store {
         if let Some((way, _)) = known() {
             return Ok(way);
         }
-        let way = within(DEADLINE, Autocommit::find(&self.pool)).await;
+        let way =
+            within(DEADLINE, Autocommit::find(&self.pool, self.server.vitess.is_some())).await;
         let way = way.inspect_err(|error| self.work.observe(error))?;
         *self.autocommit.lock() = Some((way, outages));
         Ok(way)
