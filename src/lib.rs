@@ -31,6 +31,7 @@
 
 pub mod admin;
 mod budget;
+mod chunks;
 mod config;
 mod consume;
 #[cfg(feature = "cron")]

@@ -14,9 +14,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::successors::Takers;
 use super::unsettled::Unsettled;
+use crate::chunks::fitting;
 use crate::history::History;
 use crate::instance::Instance;
-use crate::limits::fitting;
 use crate::runner::Runner;
 use crate::store::{self, Outcome};
 use crate::throttle::Throttle;

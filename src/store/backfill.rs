@@ -22,7 +22,7 @@ use super::sql::{NOW, execute, fetch, fetch_and_last, get, literal, micros, stri
 use super::state::{ACTIVE, NO_HAND_OFF, UNTRIED, has_status, key_hash};
 use super::topic_lock::begin_with_lock;
 use super::{Audit, GroupId, Lane, Position, Result, Row, RowId, State, Store, Window, payloads};
-use crate::limits::fitting;
+use crate::chunks::fitting;
 use crate::records::Status;
 use crate::time::Micros;
 

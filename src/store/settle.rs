@@ -19,7 +19,7 @@ use super::{
     failures, tenants,
 };
 use crate::StopReason;
-use crate::limits::split;
+use crate::chunks::split;
 use crate::records::Status;
 use crate::time::Micros;
 

@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep};
 
 use super::heartbeat::Contact;
 use super::liveness::Liveness;
+use crate::chunks::fitting;
 use crate::consume::{CRASHES_TO_ISOLATE, Subscriptions, release};
 use crate::instance::Instance;
-use crate::limits::fitting;
 use crate::runner::Task;
 use crate::store::{self, GroupId, Heartbeat, RunPart, Settle, Stray};
 use crate::throttle::Throttle;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::budget::Spent;
-use crate::limits::fitting;
+use crate::chunks::fitting;
 use crate::store::Offer;
 
 /// The most sends in one claim. Each adds a condition that the server tests on every row.

@@ -15,8 +15,8 @@ use tokio::time::sleep;
 
 use super::turn::Turn;
 use crate::Error;
+use crate::chunks::split;
 use crate::failure::describe;
-use crate::limits::split;
 use crate::rabbitmq::connection::broker::{self, ask};
 use crate::rabbitmq::link::Link;
 use crate::rabbitmq::outbound::wire::check_short;

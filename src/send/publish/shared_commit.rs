@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::waiting::{BACKLOG_BYTES, Caller, Reply};
-use crate::limits::fitting;
+use crate::chunks::fitting;
 use crate::send::Outbox;
 use crate::store::{Address, Draft, PUBLISHERS, Unpublished};
 use crate::wake::Handoff;

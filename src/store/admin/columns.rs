@@ -2,7 +2,7 @@
 
 use sqlx::mysql::MySqlRow;
 
-use crate::limits::fitting;
+use crate::chunks::fitting;
 use crate::records::name as shown;
 use crate::store::sql::{Hex, get, list, literal};
 use crate::store::{Lane, Result, RowId, rows};

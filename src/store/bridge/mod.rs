@@ -20,7 +20,7 @@ use sqlx::MySqlConnection;
 
 use super::sql::{execute, fetch, list, literal, text};
 use super::{GroupId, Store, groups};
-use crate::limits::split;
+use crate::chunks::split;
 use crate::store::Result;
 
 /// One group of one topic, by name, because a group that is removed and made anew has a new id.

@@ -12,7 +12,7 @@ use sqlx::MySqlConnection;
 
 use super::brief::Owner;
 use super::claimant::Claimant;
-use crate::limits::fitting;
+use crate::chunks::fitting;
 use crate::records::Status;
 use crate::store::lane::STOP_AT_END;
 use crate::store::message::{self, Listed};

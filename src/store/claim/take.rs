@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use sqlx::MySqlConnection;
 
 use super::brief;
-use crate::limits::fitting;
+use crate::chunks::fitting;
 use crate::store::lane::STOP_AT_END;
 use crate::store::message::Listed;
 use crate::store::sql::{NOW_MICROS, fetch, fetch_and_last, get};

@@ -9,7 +9,7 @@ use sqlx::{MySql, MySqlConnection, QueryBuilder};
 
 use super::holders::{self, Asked, Hold, KeyState};
 use super::take_over;
-use crate::limits::split;
+use crate::chunks::split;
 use crate::records::Status;
 use crate::store::rows::BY_ID;
 use crate::store::sql::shape;

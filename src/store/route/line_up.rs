@@ -6,7 +6,7 @@ use sqlx::MySqlConnection;
 
 use super::order::{Key, held, set_holders};
 use super::{Placement, Routed, placements};
-use crate::limits::fitting;
+use crate::chunks::fitting;
 use crate::store::backfill;
 use crate::store::dedup::admit::{Admission, admit};
 use crate::store::groups::Stage;

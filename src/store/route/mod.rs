@@ -17,7 +17,7 @@ use super::state::tenant_hash;
 use super::{Group, GroupId, Lane, Progress, Result, Row, State, Store, Transition, Window};
 use super::{groups, message, rows, settings, tenants};
 use crate::Priority;
-use crate::limits::split;
+use crate::chunks::split;
 use crate::time::Micros;
 pub(super) use placement::{Placement, placements};
 

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use sqlx::{Connection, MySql, MySqlConnection, QueryBuilder};
 
 use super::payloads;
-use crate::limits::split;
+use crate::chunks::split;
 use crate::store;
 use crate::store::dedup::take::Wanted;
 use crate::store::error::{NO_SAVEPOINT, within};

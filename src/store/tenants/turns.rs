@@ -11,7 +11,7 @@ use super::share::{Want, shares};
 use super::turn::{Fates, Turn, write_back};
 use super::{BY_NAME, named};
 use crate::Priority;
-use crate::limits::fitting;
+use crate::chunks::fitting;
 use crate::store::claim::take::{LONGEST_LOOK, Taken, close_expired, lock_due};
 use crate::store::lane::STOP_AT_END;
 use crate::store::message::Listed;

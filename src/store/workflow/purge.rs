@@ -3,7 +3,7 @@
 use sqlx::MySqlConnection;
 
 use super::RUNS;
-use crate::limits::fitting;
+use crate::chunks::fitting;
 use crate::store::sql::{NOW, execute, fetch, get, id_table, list, literal};
 use crate::store::{GroupId, Result};
 

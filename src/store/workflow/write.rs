@@ -10,7 +10,7 @@ use sqlx::mysql::MySqlRow;
 use super::CANCEL;
 use super::inbox::{self, Delivery, IN_FLIGHT, RunKey};
 use super::record::{INSERT, Record};
-use crate::limits::split;
+use crate::chunks::split;
 use crate::store::rows::{self, BY_ID, matching};
 use crate::store::sql::{NOW_MICROS, execute, fetch, fetch_each, get, join, literal};
 use crate::store::state::{CLAIMED, TRIED, UNDER_WAY};
