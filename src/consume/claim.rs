@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::backlogs::LARGE_CLAIM;
 use super::claimed::Batch;
 use super::consumer::Consumer;
 use super::plan::Plan;
@@ -158,7 +159,7 @@ impl<'a> Claimer<'a> {
     ) -> store::Result<()> {
         let Consumer { subscription, pacing, .. } = &**self.consumer;
         let Subscription { topic, instance, freed, stopped, .. } = &**subscription;
-        let turn = (self.wait_for_settles(plan, room).await, topic.claims.acquire().await);
+        let turn = (self.wait_for_turn(plan, room).await, topic.claims.acquire().await);
         let Some(pass) = watch.pass().filter(|_| !stopped.is_cancelled()) else { return Ok(()) };
         let (token, asked) = (instance.token(), Instant::now());
         let (window, mut by) =
@@ -222,14 +223,15 @@ impl<'a> Claimer<'a> {
         Ok(())
     }
 
-    /// Claims ahead from a backlog take turns, at the pace of the instance's settles. Others never wait.
-    async fn wait_for_settles(&self, plan: &Plan, room: usize) -> Option<SemaphorePermit<'a>> {
+    /// Only a large claim ahead from a backlog waits.
+    async fn wait_for_turn(&self, plan: &Plan, room: usize) -> Option<SemaphorePermit<'a>> {
         let Consumer { subscription, shared, .. } = &**self.consumer;
         let rows = self.sizer.rows(room);
-        if !self.sizer.in_backlog || rows <= self.consumer.room(plan).idle {
+        if !self.sizer.in_backlog || rows < LARGE_CLAIM || rows <= self.consumer.room(plan).idle {
             return None;
         }
-        subscription.stopped.run_until_cancelled(shared.settler.admit(rows)).await?
+        let turn = shared.backlogs.turn(shared.settler.caught_up());
+        subscription.stopped.run_until_cancelled(turn).await?
     }
 
     /// Claims by id what this instance's commits have left in the channel.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
+use super::backlogs::Backlogs;
 use super::buffer::{Buffer, Buffered, PATIENCE};
 use super::calls::Calls;
 use super::claimed::{Batch, Claim};
@@ -37,6 +38,7 @@ pub(crate) struct Shared {
     pub(crate) settler: Settler,
     pub(crate) calls: Calls,
     pub(super) suspects: Suspects,
+    pub(super) backlogs: Backlogs,
     /// The bytes that are claimed and not yet started.
     pub(super) ahead: Arc<Budget>,
 }
@@ -45,7 +47,8 @@ impl Shared {
     pub(super) fn new(instance: &Arc<Instance>) -> Arc<Self> {
         let (settler, ahead) =
             (Settler::new(instance.clone()), Budget::new(instance.config.channel_bytes));
-        Arc::new(Self { settler, calls: Calls::default(), suspects: Suspects::new(), ahead })
+        let (suspects, backlogs) = (Suspects::new(), Backlogs::new());
+        Arc::new(Self { settler, calls: Calls::default(), suspects, backlogs, ahead })
     }
 
     /// Fails the messages of calls that block their thread past their timeout. Returns how many such
@@ -187,8 +190,9 @@ impl Consumer {
     pub(super) fn settle(&self, mut unsettled: Unsettled) {
         let (held, last) = {
             let mut buffer = self.buffer.lock();
-            // A pattern's subscriptions need a seat for each claim.
-            unsettled.claims_ahead = buffer.pace.quick().is_some() && self.seat.is_none();
+            // A pattern's subscriptions need a seat for each claim, and none claims beside an isolated message.
+            let may_claim = self.seat.is_none() && self.shared.suspects.try_admit().is_some();
+            unsettled.claims_ahead = may_claim && buffer.pace.quick().is_some();
             let held = unsettled.hold().map(|delay| buffer.hold(&unsettled.claim.tenant, delay));
             (held.unwrap_or_default(), buffer.messages.is_empty())
         };

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_util::TryFutureExt;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::successors::Takers;
@@ -20,7 +20,7 @@ use crate::instance::Instance;
 use crate::runner::Runner;
 use crate::store::{self, Outcome};
 use crate::throttle::Throttle;
-use crate::wake::{BATCH_ROWS, sleep_until_any};
+use crate::wake::sleep_until_any;
 
 /// How long an outcome waits for others to join it.
 const LINGER: Duration = Duration::from_millis(10);
@@ -39,8 +39,6 @@ pub(crate) struct Settler {
     submitted: Notify,
     set_aside: Notify,
     lost_log: Throttle,
-    /// A permit for each row that is being claimed from a backlog.
-    claiming: Semaphore,
     taken: Notify,
 }
 
@@ -67,18 +65,15 @@ enum Tried {
 impl Settler {
     pub(super) fn new(instance: Arc<Instance>) -> Self {
         let (backlog, submitted, set_aside, lost_log, taken) = Default::default();
-        let claiming = Semaphore::new(2 * BATCH_ROWS);
-        Self { instance, backlog, submitted, set_aside, lost_log, claiming, taken }
+        Self { instance, backlog, submitted, set_aside, lost_log, taken }
     }
 
-    /// Waits in line until the writers can keep up with a claim of so many rows. Many backlogs would
-    /// otherwise be claimed at once, and their brief claims would have to be written out.
-    pub(super) async fn admit(&self, rows: usize) -> Option<SemaphorePermit<'_>> {
-        let permit = self.claiming.acquire_many(rows.min(BATCH_ROWS) as u32).await.ok();
+    /// Waits until the writers have no more than one write's worth of outcomes before them.
+    pub(super) async fn caught_up(&self) {
         loop {
             let taken = self.taken.notified();
             if self.backlog.lock().weight < 2 * FULL_BATCH {
-                return permit;
+                return;
             }
             taken.await;
         }

@@ -172,23 +172,22 @@ async fn rows_read(conn: &mut MySqlConnection) -> u64 {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn many_backlogs_are_claimed_no_faster_than_the_instance_settles() {
+async fn a_backlog_is_handled_while_the_settles_of_other_backlogs_hang() {
     let db = Db::new().await;
-    db.plant(24_000, "topic, payload", "CONCAT('t', n % 8), '1'").await;
+    db.plant(16_000, "topic, payload", "CONCAT('t', n % 4), '1'").await;
     let proxy = Proxy::to(&db).await;
     proxy.rule(|sql| sql.contains("mq:settle").then_some(Fault::Swallow));
-    let (queue, (seen, log)) = (db.queue_on(proxy.pool.clone(), |_| ()).await, Log::pair());
-    for topic in (0..8).map(|n| Topic::<u64>::parse(format!("t{n}")).unwrap()) {
+    // So long that no settle is given up during the test.
+    let patient = |config: &mut Config| config.stuck_timeout = Duration::from_secs(600);
+    let (queue, (seen, log)) = (db.queue_on(proxy.pool.clone(), patient).await, Log::pair());
+    for topic in (0..4).map(|n| Topic::<u64>::parse(format!("t{n}")).unwrap()) {
         let log = log.clone();
         queue.subscribe(&topic).handle(|it| async move { log.push(it.payload) }).await.unwrap();
     }
-    seen.reach(2000).await;
+    seen.reach(2500).await;
 
-    // A topic without a backlog still gets its claims, which the others would have used too.
-    let quiet = record(queue.subscribe(&JOBS)).await;
-    for n in 0..30 {
-        send(&queue, n).await;
-        assert_eq!(quiet.take(1).await, [n]);
-    }
-    assert!(seen.len() < 16_000, "{} were handled", seen.len());
+    db.plant(3000, "topic, payload", "'jobs', n").await;
+    record(queue.subscribe(&JOBS)).await.reach(3000).await;
+    let settles = proxy.take_statements().iter().filter(|sql| sql.contains("mq:settle")).count();
+    assert!(settles <= 2, "it went on only after {settles} settles");
 }

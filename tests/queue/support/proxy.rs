@@ -44,7 +44,6 @@ struct State {
     refusing: bool,
     shows_values: bool,
     sees: Option<Sees>,
-    injects: Option<&'static str>,
     cut: Gate,
     /// Connections from an earlier term lead to a former primary.
     term: u32,
@@ -83,11 +82,6 @@ impl Proxy {
 
     pub(crate) fn track_autocommit(&self, sees: Sees) {
         self.state.lock().sees = Some(sees);
-    }
-
-    /// Runs this before each statement of a client.
-    pub(crate) fn inject(&self, sql: &'static str) {
-        self.state.lock().injects = Some(sql);
     }
 
     /// Appends the bound values to each prepared statement, as raw text, so that a rule sees them.
@@ -215,14 +209,12 @@ async fn relay(
                 ["INSERT", "UPDATE", "DELETE", "READ WRITE"].iter().any(|word| sql.contains(word));
             let demoted = (writes && term != state.lock().term).then_some(Fault::Error(1290));
             let fault = demoted.or_else(|| state.lock().rule.as_mut().and_then(|rule| rule(&sql)));
-            let State { sees, injects, .. } = *state.lock();
-            // It changes nothing where the two agree already.
-            let set = sees.map(|_| format!("SET autocommit = {autocommit}"));
-            if let Some(injected) = set.as_deref().or(injects) {
-                upstream.write_all(&frame(0, format!("\x03{injected}").as_bytes())).await?;
-                packet(&mut upstream).await?;
-            }
+            let sees = state.lock().sees;
             if let Some(sees) = sees {
+                // It changes nothing where the two agree already.
+                let set = format!("\x03SET autocommit = {autocommit}");
+                upstream.write_all(&frame(0, set.as_bytes())).await?;
+                packet(&mut upstream).await?;
                 let leading =
                     sql.strip_prefix("SET autocommit = ").filter(|_| sees != Sees::Nothing);
                 autocommit = leading.map_or(autocommit, |value| value.starts_with('1').into());
