@@ -7,11 +7,11 @@ use sqlx::mysql::MySqlRow;
 
 use super::backfill::HOLDS_PURGE;
 use super::claim::brief::Brief;
-use super::claim::runs;
+use super::claim::{runs, successors};
 use super::outcome::{Outcome, Rewrite, Settle, Settled};
 use super::route::follow_up::{PassedOn, pass_keys_on};
 use super::rows::{self, BY_ID, matching};
-use super::sql::{NOW, NOW_MICROS, execute, fetch, fetch_each, get, list, with_json};
+use super::sql::{NOW, NOW_MICROS, fetch, fetch_each, get, list, with_json};
 use super::state::{CLAIMED, NO_TOKEN, has_status};
 use super::upkeep::purge;
 use super::{
@@ -98,7 +98,7 @@ impl Store {
         let done: Vec<&Settle> =
             ours.iter().copied().filter(|it| it.outcome == Outcome::Done).collect();
         let holders = done.iter().filter(|it| it.ordered).map(|it| it.fence.row).collect();
-        let PassedOn { holders: passed_on, claimed: successors, sql: promotions } =
+        let PassedOn { holders: passed_on, mut claimed, sql: promotions } =
             pass_keys_on(conn, holders, claimants).await?;
         let mut sql = format!("/* mq:settle */ {promotions}");
         for ((token, group, key, owes), mut ids) in by_statement(&done, &locked, &passed_on) {
@@ -118,8 +118,8 @@ impl Store {
             sql +=
                 &claim.count_off(its.filter(|it| locked.get(&it.fence.row) == Some(&None)).count());
         }
-        execute(conn, sql + "COMMIT").await?;
-        Ok(Settled { now, skipped, passed_on, successors })
+        successors::keep_claimed(&mut claimed, &fetch(conn, sql + "COMMIT").await?)?;
+        Ok(Settled { now, skipped, passed_on, successors: claimed })
     }
 
     /// Writes the outcomes other than done, with one statement for each kind of transition.

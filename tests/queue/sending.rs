@@ -87,14 +87,17 @@ async fn a_transaction_that_the_server_rolled_back_sends_nothing_and_says_so() {
 
 #[tokio::test]
 async fn a_commit_whose_reply_is_lost_is_reported_as_unknown_and_still_delivered() {
-    let db = Db::new().await;
-    let proxy = Proxy::to(&db).await;
-    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
-    let mut tx = queue.begin().await.unwrap();
-    queue.send(&mut tx, &JOBS, &7).await.unwrap();
-    proxy.once("COMMIT", Fault::LoseReply);
-    assert!(matches!(tx.commit().await, Err(Error::CommitUnknown(_))));
-    assert_eq!(record(queue.subscribe(&JOBS)).await.take(1).await, [7]);
+    // A node that loses its cluster during a commit gives these errors, and may have passed it on.
+    for fault in [Fault::LoseReply, Fault::ErrorAfter(1047), Fault::ErrorAfter(3100)] {
+        let db = Db::new().await;
+        let proxy = Proxy::to(&db).await;
+        let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+        let mut tx = queue.begin().await.unwrap();
+        queue.send(&mut tx, &JOBS, &7).await.unwrap();
+        proxy.once("COMMIT", fault);
+        assert!(matches!(tx.commit().await, Err(Error::CommitUnknown(_))), "{fault:?}");
+        assert_eq!(record(queue.subscribe(&JOBS)).await.take(1).await, [7]);
+    }
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 use futures_util::future::join_all;
 use sqlx::MySqlPool;
 
+use crate::support::proxy::{Fault, Proxy};
 use crate::support::*;
 
 const INIT_SQL: &str = include_str!("../../init.sql");
@@ -227,10 +228,11 @@ async fn a_slow_or_busy_pool_skips_no_check() {
 #[tokio::test]
 async fn a_proxy_that_commits_between_statements_is_refused() {
     let db = Db::new().await;
-    let proxy = crate::support::proxy::Proxy::to(&db).await;
+    let proxy = Proxy::to(&db).await;
     // vtgate, unlike MySQL, commits at this `SET` even where autocommit is on already.
     let on_vitess = std::env::var("VTGATE_URL").is_ok();
-    proxy.inject(if on_vitess { "SET autocommit = 1" } else { "COMMIT" });
+    let commit = if on_vitess { "SET autocommit = 1" } else { "COMMIT" };
+    proxy.rule(move |_| Some(Fault::Before(commit)));
     let refusal = Queue::new(proxy.pool.clone()).await.unwrap_err();
     assert!(
         matches!(&refusal, Error::Unsupported(why) if why.contains("a proxy commits")),

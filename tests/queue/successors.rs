@@ -72,3 +72,20 @@ async fn the_next_message_is_not_claimed_past_a_pause_a_shutdown_or_its_deadline
         assert_eq!(seen.all(), [0, 1], "{obstacle}");
     }
 }
+
+#[tokio::test]
+async fn a_pause_that_comes_during_a_settle_stops_its_claim_and_keeps_the_key_going() {
+    let db = Db::new().await;
+    let proxy = Proxy::to(&db).await;
+    let queue = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    let (seen, gate) = held_at_second(&db, &queue, (0..4).map(on_key).collect()).await;
+    let paused = proxy.once("mq:settle", Fault::Before("UPDATE mq_group SET paused = 1"));
+    gate.cancel();
+    db.wait_count("id = 2 AND status = 2", 1).await;
+    assert!(paused.is_cancelled());
+    assert_eq!(db.count("id > 2 AND owner > 0").await, 0);
+    assert_eq!(seen.all(), [0, 1]);
+
+    queue.admin().resume("jobs", Some(DEFAULT_GROUP), &by()).await.unwrap();
+    assert_eq!(seen.take(4).await, range(4));
+}

@@ -34,18 +34,34 @@ pub(in crate::store) fn read(locked: &[MySqlRow]) -> Result<Vec<Row>> {
     claimable.map(|row| Ok(Listed::read(row)?.row)).collect()
 }
 
-/// The statements that claim these rows.
+/// The statements that claim these rows. A group that was paused or changed since they were locked gets
+/// them ready instead. The result is for [`keep_claimed`].
 pub(in crate::store) fn claim_sql(rows: &[Row], claimants: &[Claimant]) -> String {
     let mut by_group = BTreeMap::<GroupId, Vec<RowId>>::new();
     rows.iter().for_each(|row| by_group.entry(row.group).or_default().push(row.id));
-    let update = |by: &Claimant| {
+    let statements = |by: &Claimant| {
+        let rows = by_group.remove(&by.group.id)?;
+        // The rows are locked, so the guard passes for all or for none.
+        let (first, ids) = (matching(rows.first().copied())?, matching(rows)?);
         Some(format!(
-            "UPDATE {BY_ID} SET {set}, owner = {owner}, token = {token} WHERE {ids};",
-            ids = matching(by_group.remove(&by.group.id)?)?,
-            set = Transition::ClaimSuccessor.sql(),
+            "UPDATE {BY_ID} SET {ready} WHERE {ids} AND {guard} IS NOT TRUE;
+            UPDATE {BY_ID} SET {claim}, owner = {owner}, token = {token} WHERE {ids} AND state = {blocked};
+            SELECT group_id FROM {BY_ID} WHERE {first} AND token = {token};",
+            ready = Transition::Ready.sql(),
+            guard = by.guard(State::Blocked),
+            claim = Transition::ClaimSuccessor.sql(),
             owner = by.instance,
             token = by.token,
+            blocked = State::Blocked,
         ))
     };
-    claimants.iter().filter_map(update).collect()
+    claimants.iter().filter_map(statements).collect()
+}
+
+/// Leaves the rows that [`claim_sql`] has claimed. The scan finds the others.
+pub(in crate::store) fn keep_claimed(rows: &mut Vec<Row>, result: &[MySqlRow]) -> Result<()> {
+    let groups = result.iter().map(|row| get(row, "group_id").map(GroupId));
+    let groups = groups.collect::<Result<Vec<_>>>()?;
+    rows.retain(|row| groups.contains(&row.group));
+    Ok(())
 }

@@ -24,6 +24,8 @@ pub(crate) enum Fault {
     ErrorAfter(u16),
     /// Never answers, and keeps the socket open.
     Swallow,
+    /// Has the server run this first, in the same session.
+    Before(&'static str),
 }
 
 /// Which `SET autocommit` the proxy takes note of. Whenever the server's setting is not the one that
@@ -163,6 +165,12 @@ fn frame(sequence: u8, body: &[u8]) -> Vec<u8> {
     [&(body.len() as u32).to_le_bytes()[..3], &[sequence], body].concat()
 }
 
+/// Runs one statement that returns no rows.
+async fn inject(upstream: &mut TcpStream, sql: &str) -> io::Result<()> {
+    upstream.write_all(&frame(0, format!("\x03{sql}").as_bytes())).await?;
+    packet(upstream).await.map(drop)
+}
+
 async fn relay(
     mut client: TcpStream,
     server: (String, u16),
@@ -212,9 +220,7 @@ async fn relay(
             let sees = state.lock().sees;
             if let Some(sees) = sees {
                 // It changes nothing where the two agree already.
-                let set = format!("\x03SET autocommit = {autocommit}");
-                upstream.write_all(&frame(0, set.as_bytes())).await?;
-                packet(&mut upstream).await?;
+                inject(&mut upstream, &format!("SET autocommit = {autocommit}")).await?;
                 let leading =
                     sql.strip_prefix("SET autocommit = ").filter(|_| sees != Sees::Nothing);
                 autocommit = leading.map_or(autocommit, |value| value.starts_with('1').into());
@@ -222,6 +228,7 @@ async fn relay(
             state.lock().statements.push(sql);
             match fault {
                 None => {}
+                Some(Fault::Before(sql)) => inject(&mut upstream, sql).await?,
                 Some(Fault::Drop) => return Ok(()),
                 Some(Fault::Swallow) => std::future::pending().await,
                 Some(Fault::LoseReply) => {
