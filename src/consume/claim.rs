@@ -4,10 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::backlogs::LARGE_CLAIM;
 use super::claimed::Batch;
 use super::consumer::Consumer;
 use super::plan::Plan;
@@ -78,7 +76,7 @@ impl Task for Claimer<'_> {
     }
 }
 
-impl<'a> Claimer<'a> {
+impl Claimer<'_> {
     async fn claim_next(&mut self) -> store::Result<()> {
         let Consumer { subscription, shared, .. } = &**self.consumer;
         if !subscription.wait_until_alive().await {
@@ -159,7 +157,7 @@ impl<'a> Claimer<'a> {
     ) -> store::Result<()> {
         let Consumer { subscription, pacing, .. } = &**self.consumer;
         let Subscription { topic, instance, freed, stopped, .. } = &**subscription;
-        let turn = (self.wait_for_turn(plan, room).await, topic.claims.acquire().await);
+        let turn = topic.claims.acquire().await;
         let Some(pass) = watch.pass().filter(|_| !stopped.is_cancelled()) else { return Ok(()) };
         let (token, asked) = (instance.token(), Instant::now());
         let (window, mut by) =
@@ -221,17 +219,6 @@ impl<'a> Claimer<'a> {
             self.breathe(asked).await;
         }
         Ok(())
-    }
-
-    /// Only a large claim ahead from a backlog waits.
-    async fn wait_for_turn(&self, plan: &Plan, room: usize) -> Option<SemaphorePermit<'a>> {
-        let Consumer { subscription, shared, .. } = &**self.consumer;
-        let rows = self.sizer.rows(room);
-        if !self.sizer.in_backlog || rows < LARGE_CLAIM || rows <= self.consumer.room(plan).idle {
-            return None;
-        }
-        let turn = shared.backlogs.turn(shared.settler.caught_up());
-        subscription.stopped.run_until_cancelled(turn).await?
     }
 
     /// Claims by id what this instance's commits have left in the channel.

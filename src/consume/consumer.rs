@@ -7,7 +7,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::backlogs::Backlogs;
 use super::buffer::{Buffer, Buffered, PATIENCE};
 use super::calls::Calls;
 use super::claimed::{Batch, Claim};
@@ -38,7 +37,6 @@ pub(crate) struct Shared {
     pub(crate) settler: Settler,
     pub(crate) calls: Calls,
     pub(super) suspects: Suspects,
-    pub(super) backlogs: Backlogs,
     /// The bytes that are claimed and not yet started.
     pub(super) ahead: Arc<Budget>,
 }
@@ -47,8 +45,7 @@ impl Shared {
     pub(super) fn new(instance: &Arc<Instance>) -> Arc<Self> {
         let (settler, ahead) =
             (Settler::new(instance.clone()), Budget::new(instance.config.channel_bytes));
-        let (suspects, backlogs) = (Suspects::new(), Backlogs::new());
-        Arc::new(Self { settler, calls: Calls::default(), suspects, backlogs, ahead })
+        Arc::new(Self { settler, calls: Calls::default(), suspects: Suspects::new(), ahead })
     }
 
     /// Fails the messages of calls that block their thread past their timeout. Returns how many such

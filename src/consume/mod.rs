@@ -7,7 +7,6 @@
 //! `rules` decides what to claim, how much, and what becomes of a message. `subscribe` starts and ends
 //! subscriptions.
 
-mod backlogs;
 mod buffer;
 mod callback;
 mod calls;

@@ -39,7 +39,6 @@ pub(crate) struct Settler {
     submitted: Notify,
     set_aside: Notify,
     lost_log: Throttle,
-    taken: Notify,
 }
 
 #[derive(Debug, Default)]
@@ -64,19 +63,8 @@ enum Tried {
 
 impl Settler {
     pub(super) fn new(instance: Arc<Instance>) -> Self {
-        let (backlog, submitted, set_aside, lost_log, taken) = Default::default();
-        Self { instance, backlog, submitted, set_aside, lost_log, taken }
-    }
-
-    /// Waits until the writers have no more than one write's worth of outcomes before them.
-    pub(super) async fn caught_up(&self) {
-        loop {
-            let taken = self.taken.notified();
-            if self.backlog.lock().weight < 2 * FULL_BATCH {
-                return;
-            }
-            taken.await;
-        }
+        let (backlog, submitted, set_aside, lost_log) = Default::default();
+        Self { instance, backlog, submitted, set_aside, lost_log }
     }
 
     /// `last` says that its subscription has no other message about to start.
@@ -127,7 +115,6 @@ impl Settler {
                     backlog.weight -= batch.iter().map(Unsettled::weight).sum::<usize>();
                     backlog.due = (!backlog.waiting.is_empty()).then_some(now);
                     backlog.writing += 1;
-                    self.taken.notify_waiters();
                     return batch;
                 }
                 due

@@ -9,29 +9,22 @@ pub(crate) const BATCH_BYTES: usize = 4 << 20;
 pub(crate) struct Sizer {
     rows: usize,
     crowded: bool,
-    /// The last pass left due rows behind.
-    pub(crate) in_backlog: bool,
 }
 
 impl Default for Sizer {
     fn default() -> Self {
-        Self { rows: 32, crowded: false, in_backlog: false }
+        Self { rows: 32, crowded: false }
     }
 }
 
 impl Sizer {
-    pub(crate) fn rows(&self, wanted: usize) -> usize {
-        wanted.min(self.rows)
-    }
-
     pub(crate) fn window(&self, from: Position, rows: usize) -> Window {
-        Window { from, rows: self.rows(rows), bytes: BATCH_BYTES, crowded: self.crowded }
+        Window { from, rows: rows.min(self.rows), bytes: BATCH_BYTES, crowded: self.crowded }
     }
 
     /// Takes a pass's progress, or `None` if it failed, perhaps by taking too long.
     pub(crate) fn learn(&mut self, progress: Option<&Progress>) {
         self.crowded = progress.is_some_and(|progress| progress.crowded);
-        self.in_backlog = progress.is_some_and(|progress| progress.more.is_some());
         match progress {
             None => self.rows = (self.rows / 2).clamp(1, Self::default().rows),
             Some(Progress { rows: 0, .. }) => {}
