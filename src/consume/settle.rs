@@ -25,6 +25,8 @@ use crate::wake::sleep_until_any;
 /// How long an outcome waits for others to join it.
 const LINGER: Duration = Duration::from_millis(10);
 const FULL_BATCH: usize = 1000;
+/// A subscription's outcomes go ahead of other backlogs, as long as no more than this weight is unwritten.
+const FEW: usize = 64;
 /// While one write runs, a second begins only for a full batch, or if the first takes this long.
 /// Small batches would otherwise never grow together.
 const SECOND_WRITER_AFTER: Duration = Duration::from_millis(100);
@@ -44,12 +46,33 @@ pub(crate) struct Settler {
 #[derive(Debug, Default)]
 struct Backlog {
     waiting: VecDeque<Unsettled>,
+    /// How many at its front have gone ahead.
+    ahead: usize,
     weight: usize,
     /// When to write at the latest.
     due: Option<Instant>,
     writing: usize,
     /// What met a lock or an error. It is written for one subscription at a time.
     aside: Vec<Unsettled>,
+}
+
+impl Backlog {
+    fn push(&mut self, unsettled: Unsettled) {
+        self.weight += unsettled.weight();
+        if unsettled.subscription().unsettled.load(Relaxed) <= FEW {
+            self.waiting.insert(self.ahead, unsettled);
+            self.ahead += 1;
+        } else {
+            self.waiting.push_back(unsettled);
+        }
+    }
+
+    fn take_batch(&mut self) -> Vec<Unsettled> {
+        let batch = take_batch(&mut self.waiting);
+        self.ahead = self.ahead.saturating_sub(batch.len());
+        self.weight -= batch.iter().map(Unsettled::weight).sum::<usize>();
+        batch
+    }
 }
 
 /// What became of one try at a batch.
@@ -74,10 +97,9 @@ impl Settler {
         }
         let (urgent, mut backlog) = (unsettled.is_urgent(last), self.backlog.lock());
         let before = backlog.weight;
-        backlog.weight += unsettled.weight();
-        let filled = before < FULL_BATCH && FULL_BATCH <= backlog.weight;
+        let filled = before < FULL_BATCH && FULL_BATCH <= before + unsettled.weight();
         let due = unsettled.ended + if urgent || filled { Duration::ZERO } else { LINGER };
-        backlog.waiting.push_back(unsettled);
+        backlog.push(unsettled);
         if filled || backlog.due.is_none_or(|before| due < before) {
             backlog.due = Some(backlog.due.map_or(due, |before| before.min(due)));
             self.submitted.notify_waiters();
@@ -111,8 +133,7 @@ impl Settler {
                     .due
                     .map(|due| due + if second { SECOND_WRITER_AFTER } else { Duration::ZERO });
                 if due.is_some_and(|due| due <= now) {
-                    let batch = take_batch(&mut backlog.waiting);
-                    backlog.weight -= batch.iter().map(Unsettled::weight).sum::<usize>();
+                    let batch = backlog.take_batch();
                     backlog.due = (!backlog.waiting.is_empty()).then_some(now);
                     backlog.writing += 1;
                     return batch;

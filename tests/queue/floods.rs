@@ -172,11 +172,11 @@ async fn rows_read(conn: &mut MySqlConnection) -> u64 {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_backlog_is_handled_while_the_settles_of_other_backlogs_hang() {
+async fn a_topic_is_claimed_and_settled_ahead_of_the_outcomes_of_other_backlogs() {
     let db = Db::new().await;
     db.plant(16_000, "topic, payload", "CONCAT('t', n % 4), '1'").await;
     let proxy = Proxy::to(&db).await;
-    proxy.rule(|sql| sql.contains("mq:settle").then_some(Fault::Swallow));
+    proxy.rule(|sql| sql.contains("mq:settle").then_some(Fault::Hold));
     // So long that no settle is given up during the test.
     let patient = |config: &mut Config| config.stuck_timeout = Duration::from_secs(600);
     let (queue, (seen, log)) = (db.queue_on(proxy.pool.clone(), patient).await, Log::pair());
@@ -184,10 +184,13 @@ async fn a_backlog_is_handled_while_the_settles_of_other_backlogs_hang() {
         let log = log.clone();
         queue.subscribe(&topic).handle(|it| async move { log.push(it.payload) }).await.unwrap();
     }
-    seen.reach(2500).await;
+    seen.reach(16_000).await;
+    db.plant(20, "topic, payload", "'jobs', n").await;
+    record(queue.subscribe(&JOBS)).await.reach(20).await;
 
-    db.plant(3000, "topic, payload", "'jobs', n").await;
-    record(queue.subscribe(&JOBS)).await.reach(3000).await;
-    let settles = proxy.take_statements().iter().filter(|sql| sql.contains("mq:settle")).count();
-    assert!(settles <= 2, "it went on only after {settles} settles");
+    proxy.release();
+    db.wait_status(DONE, 16_020).await;
+    let later = "updated_at > (SELECT MAX(updated_at) FROM mq_message WHERE topic = 'jobs')";
+    let later = db.count(later).await;
+    assert!(later > 2000, "only {later} were settled later");
 }

@@ -24,6 +24,8 @@ pub(crate) enum Fault {
     ErrorAfter(u16),
     /// Never answers, and keeps the socket open.
     Swallow,
+    /// Keeps the statement back until [`Proxy::release`].
+    Hold,
     /// Has the server run this first, in the same session.
     Before(&'static str),
 }
@@ -47,6 +49,7 @@ struct State {
     shows_values: bool,
     sees: Option<Sees>,
     cut: Gate,
+    released: Gate,
     /// Connections from an earlier term lead to a former primary.
     term: u32,
 }
@@ -115,6 +118,10 @@ impl Proxy {
             seen.lock().insert(words.join(" ")).then_some(fault)
         });
         kinds
+    }
+
+    pub(crate) fn release(&self) {
+        self.state.lock().released.cancel();
     }
 
     /// Cuts every connection, and takes no new one until `up`.
@@ -229,6 +236,10 @@ async fn relay(
             match fault {
                 None => {}
                 Some(Fault::Before(sql)) => inject(&mut upstream, sql).await?,
+                Some(Fault::Hold) => {
+                    let released = state.lock().released.clone();
+                    released.cancelled().await
+                }
                 Some(Fault::Drop) => return Ok(()),
                 Some(Fault::Swallow) => std::future::pending().await,
                 Some(Fault::LoseReply) => {
