@@ -2,6 +2,7 @@
 
 use futures_util::future::join_all;
 
+use crate::support::proxy::{Fault, Proxy};
 use crate::support::*;
 use crate::{admitted, by, record_paused, run_statement, settled};
 
@@ -107,6 +108,26 @@ async fn with_several_groups_a_key_waits_for_all_and_no_group_misses_a_send() {
     settled(&db).await;
     assert_eq!(slow.sorted(), [0, 1, 2]);
     assert!(send_all(&queue, all(20)).await.iter().all(|sent| !sent.duplicate));
+}
+
+/// The router has then given the first message its key, and has yet to write when it frees it.
+#[tokio::test]
+async fn a_duplicate_that_is_sent_while_the_first_is_half_admitted_is_not_lost() {
+    let db = Db::new().await;
+    let (proxy, sender) = (Proxy::to(&db).await, db.queue().await);
+    let halfway = proxy.once("due_by = NULL", Fault::Hold);
+    let consumer = db.queue_on(proxy.pool.clone(), |_| ()).await;
+    let seen = record(consumer.subscribe(&JOBS)).await;
+    run_statement(&db.pool, &sender, unique(0, "k", Until::Started)).await;
+    in_time(halfway.cancelled()).await;
+
+    let mut open = sender.begin().await.unwrap();
+    sender.send_all(&mut open, &JOBS, [unique(1, "k", Until::Started)]).await.unwrap();
+    proxy.release();
+    assert_eq!(seen.take(1).await, [0]);
+    open.commit().await.unwrap();
+    assert_eq!(db.count("TRUE").await, 2);
+    assert_eq!(seen.take(1).await, [1]);
 }
 
 #[tokio::test]

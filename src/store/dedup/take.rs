@@ -82,7 +82,9 @@ impl Store {
             let is_committed = |id| [holder.map(|it| it.0), waiting].contains(&Some(id));
             match latest.holder {
                 Some((id, hold)) if !hold.is_free() && is_committed(id) => {
-                    wanted.lose_to((id, hold))
+                    // Half of a router's or a purge's work looks firm, so only what is committed drops a send.
+                    let is_firm = holder == Some((id, Hold::Firm));
+                    wanted.lose_to((id, if is_firm { hold } else { Hold::UntilStart }))
                 }
                 Some((id, Hold::Closed)) if !self.stays_closed(conn, id).await? => {
                     open.push(wanted)
