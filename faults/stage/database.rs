@@ -118,12 +118,18 @@ impl Database {
         self.writer().admin.clone().database("faults").connect().await
     }
 
-    /// The size of the files of the queue's tables.
+    /// The pages that the queue's tables have ever used. Their files grow in steps too large to show a trend.
     pub(crate) async fn table_kib(&self) -> u64 {
+        const PAGE_KIB: usize = 16;
         let directory = self.writer().service.lock().await.directory.join("data/faults");
         let files = std::fs::read_dir(directory).into_iter().flatten().flatten();
         let ours = files.filter(|file| file.file_name().as_encoded_bytes().starts_with(b"mq_"));
-        ours.filter_map(|file| Some(file.metadata().ok()?.len() >> 10)).sum()
+        let used_kib = |bytes: Vec<u8>| {
+            // A page that has been written has its number and checksum here.
+            let used = bytes.chunks_exact(PAGE_KIB << 10).filter(|page| page[..8] != [0; 8]);
+            (used.count() * PAGE_KIB) as u64
+        };
+        ours.filter_map(|file| std::fs::read(file.path()).ok()).map(used_kib).sum()
     }
 
     pub(crate) async fn freeze(&self, time: Duration) {
