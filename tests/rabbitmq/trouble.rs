@@ -112,6 +112,28 @@ async fn a_deleted_exchange_and_lost_bindings_are_declared_again() {
 }
 
 #[tokio::test]
+async fn a_binding_that_the_broker_lists_and_does_not_follow_is_made_anew() {
+    for (kind, pattern) in [("direct", "jobs"), ("topic", "*.#"), ("fanout", "")] {
+        let (db, rabbit) = (Db::new().await, Rabbit::new());
+        let (queue, x) = (db.queue().await, rabbit.name("x"));
+        rabbit.peer(&format!("spoil_binding(x, '{kind}', q, '{pattern}', 'jobs')")).await;
+        let exchange = match kind {
+            "direct" => Exchange::direct(&x),
+            "topic" => Exchange::topic(&x),
+            _ => Exchange::fanout(&x),
+        };
+        let bound = BrokerQueue::classic(rabbit.name("q")).bind(&x, pattern);
+        let topology = Topology::new().exchange(exchange).queue(bound);
+        let bridge = Bridge::to(&queue, &rabbit.url).topology(topology).await.unwrap();
+        strict(bridge.forward(&JOBS, x)).await.unwrap();
+        send_range(&queue, 0..20).await;
+        db.wait_count("status < 2", 0).await;
+        assert_eq!(db.count("status = 2 AND retry_count = 0").await, 20, "{kind}");
+        assert_eq!(rabbit.peer("print(depth(q))").await, "20", "{kind}");
+    }
+}
+
+#[tokio::test]
 async fn a_binding_that_only_the_consumer_declares_comes_back() {
     let (from, to, rabbit) = (Db::new().await, Db::new().await, Rabbit::new());
     let (sending, receiving) = (from.queue().await, to.queue().await);

@@ -1,8 +1,10 @@
 //! Opening and closing connections to the broker.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use lapin::types::{FieldTable, ShortString};
 use lapin::uri::{AMQPScheme, AMQPUri};
 use lapin::{Connection, ConnectionProperties};
 use tokio::sync::Mutex;
@@ -68,6 +70,34 @@ impl Broker {
             self.topology.declare(&channel).await
         };
         ask("cannot declare the topology", declare).await
+    }
+
+    /// Removes bindings that route nothing, and makes them again. RabbitMQ 4.2 leaves such a one when its
+    /// exchange is deleted while it is declared, and then takes each further declaration for a repeat.
+    pub(crate) async fn bind_anew(
+        &self,
+        connection: &Connection,
+        bindings: BTreeSet<[&str; 3]>,
+    ) -> Result<(), String> {
+        let bind = async {
+            let channel = connection.create_channel().await?;
+            let _turn = self.declaring.lock().await;
+            for binding in bindings {
+                let [queue, exchange, key] = binding.map(ShortString::truncated);
+                let (options, arguments) = Default::default();
+                channel
+                    .queue_unbind(
+                        queue.clone(),
+                        exchange.clone(),
+                        key.clone(),
+                        FieldTable::default(),
+                    )
+                    .await?;
+                channel.queue_bind(queue, exchange, key, options, arguments).await?;
+            }
+            Ok(())
+        };
+        ask("cannot renew a binding", bind).await
     }
 }
 

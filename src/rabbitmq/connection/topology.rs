@@ -6,6 +6,7 @@ use lapin::{Channel, ExchangeKind};
 
 use crate::Error;
 use crate::rabbitmq::outbound::wire::check_short;
+use crate::wildcard::Wildcard;
 
 /// RabbitMQ 4 drops a message after 20 deliveries, and 3 does not know -1 as "no limit".
 const NO_DELIVERY_LIMIT: i32 = i32::MAX;
@@ -171,6 +172,25 @@ impl Topology {
             _ => queue.bindings.iter().any(|(from, _)| from == exchange),
         };
         self.declares(exchange) || self.queues.iter().any(routes)
+    }
+
+    /// The queue, exchange and key of each of its bindings that must route this exchange and key.
+    pub(crate) fn bindings_for<'a>(
+        &'a self,
+        exchange: &'a str,
+        key: &'a str,
+    ) -> impl Iterator<Item = [&'a str; 3]> {
+        let kind = self.exchanges.iter().find(|each| each.name == exchange).map(|each| &each.kind);
+        let routes = move |bound: &str| match kind {
+            Some(ExchangeKind::Direct) => bound == key,
+            Some(ExchangeKind::Topic) => Wildcard(bound.into()).matches(key),
+            Some(ExchangeKind::Fanout) => true,
+            _ => false,
+        };
+        let all = self.queues.iter().flat_map(|queue| {
+            queue.bindings.iter().map(|(from, bound)| [&*queue.name, from, bound])
+        });
+        all.filter(move |[_, from, bound]| *from == exchange && routes(bound))
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {

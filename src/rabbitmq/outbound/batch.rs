@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::backpressure::{Backpressure, Route};
 use super::confirm::{self, Fate, Session};
+use super::mend;
 use super::wire::Publication;
 use crate::Failure;
 use crate::rabbitmq::link::Link;
@@ -156,26 +157,13 @@ impl BatchPublisher {
         outcomes
     }
 
-    /// Publishes once, and once more those whose route the topology can put back.
+    /// Publishes once, and again those whose route the topology can put back.
     async fn attempt(&self, session: &Session, batch: &[&Publication]) -> Vec<Fate> {
         if batch.is_empty() {
             return Vec::new();
         }
         let mut fates = confirm::publish(session, batch).await;
-        let broker = &self.shared.broker;
-        let mendable = |(fate, each): &(&mut Fate, &&Publication)| {
-            matches!(fate, Fate::Returned(_) | Fate::NoExchange(_))
-                && broker.topology.could_route(each.exchange.as_str(), each.routing_key.as_str())
-        };
-        let (places, again): (Vec<&mut Fate>, Vec<&Publication>) =
-            fates.iter_mut().zip(batch).filter(mendable).unzip();
-        if !again.is_empty() {
-            let found = match self.shared.publisher().declare(broker, session).await {
-                Ok(()) => confirm::publish(session, &again).await,
-                Err(problem) => vec![Fate::Blocked(problem); again.len()],
-            };
-            places.into_iter().zip(found).for_each(|(place, fate)| *place = fate);
-        }
+        mend::routes(&self.shared, session, batch, &mut fates).await;
         batch.iter().zip(&mut fates).for_each(|(each, fate)| self.judge_routing(each, fate));
         fates
     }

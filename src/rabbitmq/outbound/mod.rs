@@ -7,6 +7,7 @@ mod confirm;
 pub(super) mod dead_letters;
 pub(super) mod forward;
 mod handler;
+mod mend;
 pub(super) mod publisher;
 pub(super) mod resend;
 pub(super) mod wire;

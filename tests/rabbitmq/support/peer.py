@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import threading
 import time
 
 import pika
@@ -55,3 +57,32 @@ def drain(queue, count, pause=0):
 
 def depth(queue):
     return channel.queue_declare(queue, passive=True).method.message_count
+
+
+def spoil_binding(exchange, kind, queue, pattern, key):
+    """Binds while the exchange is being deleted, until the binding exists and does not route `key`.
+
+    That takes a few tries on RabbitMQ 4.2. On a broker without the fault, the binding stays sound.
+    """
+    other = pika.BlockingConnection(pika.URLParameters(os.environ["AMQP_URL"]))
+    deleter, pauses = other.channel(), random.Random(1)
+    channel.queue_declare(queue, durable=True)
+    for _ in range(100):
+        channel.exchange_declare(exchange, kind, durable=True)
+        channel.queue_bind(queue, exchange, pattern)
+        try:
+            channel.basic_publish(exchange, key, "probe", mandatory=True)
+            channel.queue_purge(queue)
+        except pika.exceptions.UnroutableError:
+            break
+        binder = connection.channel()
+        deletion = threading.Timer(pauses.random() / 1000, deleter.exchange_delete, [exchange])
+        deletion.start()
+        time.sleep(pauses.random() / 1000)
+        try:
+            binder.queue_bind(queue, exchange, pattern)
+            binder.close()
+        except pika.exceptions.ChannelClosedByBroker:
+            pass
+        deletion.join()
+    other.close()
