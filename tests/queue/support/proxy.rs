@@ -148,7 +148,9 @@ impl Proxy {
     /// The numbers of the errors that the real server gave, without those of [`Self::cut_short`].
     pub(crate) fn errors(&self) -> Vec<u16> {
         let all = self.state.lock().errors.clone();
-        all.into_iter().filter(|it| !TIME_LIMIT_ERRORS.contains(it)).collect()
+        // By this refusal, vtgate tells the queue that a transaction is open.
+        let is_answer = |number| number == 1192 && super::keyspaces::vtgate().is_some();
+        all.into_iter().filter(|it| !TIME_LIMIT_ERRORS.contains(it) && !is_answer(*it)).collect()
     }
 
     /// How many scans passed the time limit that they set themselves. A busy machine is cause enough.
