@@ -48,9 +48,10 @@ async fn a_run_is_found_signalled_retried_and_cancelled() {
     let shown = f.run("show-run checkout order:1").await.ok();
     has(&shown, &["reserve step done", "shelf 7", "Waits for the signal \"paid\", until"]);
 
+    // Before any signal, since one of another name also wakes the run for a moment.
+    f.run("retry-run checkout order:1 -r x").await.fails(4, "is waiting");
     f.run("signal-run checkout order:1 paid {oops -r x").await.fails(2, "not JSON");
     f.run("signal-run checkout order:1 payed 1 -r x").await.fails(0, "waits for [\"paid\"]");
-    f.run("retry-run checkout order:1 -r x").await.fails(4, "is waiting");
     f.run("signal-run checkout order:1 paid 1999 -r by~phone").await.ok();
     reach(&f, "order:1", "failed").await;
     has(
