@@ -180,13 +180,15 @@ async fn a_topic_is_claimed_and_settled_ahead_of_the_outcomes_of_other_backlogs(
     // So long that no settle is given up during the test.
     let patient = |config: &mut Config| config.stuck_timeout = Duration::from_secs(600);
     let (queue, (seen, log)) = (db.queue_on(proxy.pool.clone(), patient).await, Log::pair());
+    // With a slot for each message. One that waits long for a slot is given back, by a settle.
     for topic in (0..4).map(|n| Topic::<u64>::parse(format!("t{n}")).unwrap()) {
         let log = log.clone();
-        queue.subscribe(&topic).handle(|it| async move { log.push(it.payload) }).await.unwrap();
+        let handler = |it: Message<u64>| async move { log.push(it.payload) };
+        queue.subscribe(&topic).concurrency(4000).handle(handler).await.unwrap();
     }
     seen.reach(16_000).await;
     db.plant(20, "topic, payload", "'jobs', n").await;
-    record(queue.subscribe(&JOBS)).await.reach(20).await;
+    record(queue.subscribe(&JOBS).concurrency(20)).await.reach(20).await;
 
     proxy.release();
     db.wait_status(DONE, 16_020).await;
