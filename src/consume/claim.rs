@@ -45,8 +45,7 @@ struct Claimer<'a> {
 }
 
 enum Next {
-    /// From there, and at most so many messages.
-    Claim(Source, usize),
+    Claim(Source),
     /// Until the loop is woken, or at most until this time.
     Wait(Option<Instant>),
 }
@@ -84,18 +83,12 @@ impl Claimer<'_> {
         }
         let (plan, Subscription { topic, lanes, .. }) = (subscription.plan(), &**subscription);
         self.tend_buffer();
-        let Next::Claim(source, room) = self.next(&plan) else { return Ok(()) };
+        let Next::Claim(source) = self.next(&plan) else { return Ok(()) };
         let (watch, containment) = match source {
-            Source::Handoff => return self.claim_offers(&plan, room).await,
-            Source::Queued(priority) => {
-                return self.claim(&plan, &lanes.queued[priority], room, None).await;
-            }
-            Source::Ready(priority) => {
-                return self.claim(&plan, &lanes.ready[priority], room, None).await;
-            }
-            Source::New(priority) => {
-                return self.claim(&plan, &topic.new[priority], room, None).await;
-            }
+            Source::Handoff => return self.claim_offers(&plan).await,
+            Source::Queued(level) => return self.claim(&plan, &lanes.queued[level], None).await,
+            Source::Ready(level) => return self.claim(&plan, &lanes.ready[level], None).await,
+            Source::New(level) => return self.claim(&plan, &topic.new[level], None).await,
             Source::Suspect => (&lanes.suspect, shared.suspects.contain()),
             Source::Isolated => {
                 self.consumer.release_buffer(true);
@@ -103,7 +96,7 @@ impl Claimer<'_> {
                 (&lanes.isolated, isolation.await.flatten())
             }
         };
-        if containment.is_some() { self.claim(&plan, watch, 1, containment).await } else { Ok(()) }
+        if containment.is_some() { self.claim(&plan, watch, containment).await } else { Ok(()) }
     }
 
     /// Gives back the claimed messages that have waited too long, and starts those that can.
@@ -143,22 +136,29 @@ impl Claimer<'_> {
         due.isolated = due.isolated && shared.suspects.may_isolate();
         due.suspect = due.suspect && shared.suspects.may_contain();
         match pick(&due) {
-            Some(source) => Next::Claim(source, room.total.min(BATCH_ROWS)),
+            Some(source) => Next::Claim(source),
             None => earliest(&[timer, has_suspects.then(|| now + SUSPECT_POLL)]),
         }
+    }
+
+    /// How many messages one claim may take.
+    fn room(&self, plan: &Plan) -> usize {
+        self.consumer.room(plan).total.min(BATCH_ROWS)
     }
 
     async fn claim(
         &mut self,
         plan: &Plan,
         watch: &Watch,
-        room: usize,
         containment: Option<Containment>,
     ) -> store::Result<()> {
-        let Consumer { subscription, pacing, .. } = &**self.consumer;
+        let Consumer { subscription, shared, pacing, .. } = &**self.consumer;
         let Subscription { topic, instance, freed, stopped, .. } = &**subscription;
-        let turn = topic.claims.acquire().await;
-        let Some(pass) = watch.pass().filter(|_| !stopped.is_cancelled()) else { return Ok(()) };
+        let turn = (topic.claims.acquire().await, shared.claims.acquire().await);
+        // Only now, since handlers may have finished during the wait.
+        let room = if containment.is_some() { 1 } else { self.room(plan) };
+        let wanted = room > 0 && !stopped.is_cancelled();
+        let Some(pass) = watch.pass().filter(|_| wanted) else { return Ok(()) };
         let (token, asked) = (instance.token(), Instant::now());
         let (window, mut by) =
             (self.sizer.window(pass.from, room), self.consumer.claimant(plan, &token));
@@ -222,8 +222,8 @@ impl Claimer<'_> {
     }
 
     /// Claims by id what this instance's commits have left in the channel.
-    async fn claim_offers(&self, plan: &Plan, room: usize) -> store::Result<()> {
-        let subscription = &self.consumer.subscription;
+    async fn claim_offers(&self, plan: &Plan) -> store::Result<()> {
+        let (subscription, room) = (&self.consumer.subscription, self.room(plan));
         let Subscription { topic, instance, .. } = &**subscription;
         let (offers, new) = (topic.channel.take(room, BATCH_BYTES), &topic.new[Priority::Normal]);
         let (offered, emptied, mut won) = (offers.len(), topic.channel.is_empty(), 0);

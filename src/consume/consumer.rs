@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use super::buffer::{Buffer, Buffered, PATIENCE};
@@ -23,7 +24,7 @@ use crate::Failure;
 use crate::budget::Budget;
 use crate::failure::Kind;
 use crate::instance::{Instance, Token};
-use crate::store::{Claimant, LimitRequest, Row, Spares, Stray};
+use crate::store::{Claimant, LimitRequest, Row, Spares, Stray, WORK_CONNECTIONS};
 use crate::time::Micros;
 
 /// After the grace period, how long an ending waits for the database.
@@ -39,13 +40,17 @@ pub(crate) struct Shared {
     pub(super) suspects: Suspects,
     /// The bytes that are claimed and not yet started.
     pub(super) ahead: Arc<Budget>,
+    /// Held during a claim from a lane. Otherwise the claims of many topics would all wait for a
+    /// connection ahead of a settle or a new subscription.
+    pub(super) claims: Semaphore,
 }
 
 impl Shared {
     pub(super) fn new(instance: &Arc<Instance>) -> Arc<Self> {
         let (settler, ahead) =
             (Settler::new(instance.clone()), Budget::new(instance.config.channel_bytes));
-        Arc::new(Self { settler, calls: Calls::default(), suspects: Suspects::new(), ahead })
+        let (suspects, claims) = (Suspects::new(), Semaphore::new(WORK_CONNECTIONS));
+        Arc::new(Self { settler, calls: Calls::default(), suspects, ahead, claims })
     }
 
     /// Fails the messages of calls that block their thread past their timeout. Returns how many such

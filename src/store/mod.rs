@@ -55,7 +55,7 @@ pub(crate) use db::pooled_tx::{PooledTx, Spares, TxClaim};
 pub(crate) use db::random::random_id;
 pub(crate) use db::sharing::{DEFAULT_CONNECTIONS, LEAST_CONNECTIONS, Sharing};
 pub(crate) use db::writers::OtherWriters;
-pub(crate) use db::{PUBLISHERS, Store};
+pub(crate) use db::{PUBLISHERS, Store, WORK_CONNECTIONS};
 use db::{connections, server, sql, vitess};
 pub(crate) use declare::Wanted;
 pub(crate) use error::{Error, Result};

@@ -241,3 +241,46 @@ async fn a_settle_that_races_the_write_out_of_its_claim_is_not_dropped() {
     db.wait_status(DONE, ALL).await;
     assert_eq!((raced.len(), seen.sorted()), (1, range(ALL)));
 }
+
+#[tokio::test]
+async fn a_drain_goes_past_an_older_brief_claim_without_locking_its_rows() {
+    let db = Db::new().await;
+    let (queue, proxy) = hindered(&db).await;
+    let ((seen, log), gate) = (Log::pair(), Gate::new());
+    let opened = gate.clone();
+    let handler = |message: Message<u64>| async move {
+        log.push(message.payload)?;
+        if (WARM_UP..ALL).contains(&message.payload) {
+            opened.cancelled().await;
+        }
+        Ok(())
+    };
+    queue.subscribe(&JOBS).concurrency(4 * BATCH as usize).handle(handler).await.unwrap();
+    warm_up_and_plant(&db).await;
+    seen.reach(ALL as usize).await;
+    assert_eq!(db.count("status = 0 AND owner = 0").await, BATCH);
+    let old =
+        "SELECT SUM(claimed_at < UTC_TIMESTAMP(6) - INTERVAL 300000 MICROSECOND) FROM mq_claim";
+    wait_for(1, async || db.number(old).await).await;
+    let slow = db.number(&format!("SELECT id FROM mq_message WHERE payload = '{SLOW}'")).await;
+
+    // These are due before it, and too many for one claim, so the last claim reaches it.
+    let (early, values) = (2100, format!("'jobs', n + {ALL}, '2020-01-01'"));
+    proxy.take_statements();
+    db.plant(early, "topic, payload, execute_at", &values).await;
+    seen.reach((ALL + early) as usize).await;
+    let statements = proxy.take_statements();
+    let is_claim = |sql: &String| sql.contains("mq:claim");
+    let (first, last) =
+        (statements.iter().position(is_claim), statements.iter().rposition(is_claim));
+    let locks =
+        statements[first.unwrap()..last.unwrap()].iter().filter(|it| it.contains("no_token"));
+    let ranges =
+        Vec::from_iter(locks.flat_map(|sql| sql.split("id BETWEEN ").skip(1)).map(|rest| {
+            let mut ends = rest.split([' ', ')']).filter_map(|word| word.parse::<u64>().ok());
+            ends.next().unwrap()..=ends.next().unwrap()
+        }));
+    assert!(!ranges.is_empty() && !ranges.iter().any(|ids| ids.contains(&slow)), "{ranges:?}");
+    gate.cancel();
+    db.wait_status(DONE, ALL + early).await;
+}

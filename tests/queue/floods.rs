@@ -196,3 +196,37 @@ async fn a_topic_is_claimed_and_settled_ahead_of_the_outcomes_of_other_backlogs(
     let later = db.count(later).await;
     assert!(later > 2000, "only {later} were settled later");
 }
+
+#[tokio::test]
+async fn a_subscription_is_declared_ahead_of_the_claims_of_many_topics() {
+    const TOPICS: u64 = 60;
+    let db = Db::new().await;
+    let (proxy, (held, log)) = (Proxy::to(&db).await, Log::pair());
+    let patient = |config: &mut Config| config.stuck_timeout = Duration::from_secs(600);
+    let queue = db.queue_on(proxy.pool.clone(), patient).await;
+    db.plant(2 * TOPICS, "topic, payload", &format!("CONCAT('t', n % {TOPICS}), '1'")).await;
+    let ((started, start), gate) = (Log::pair(), Gate::new());
+    for topic in (0..TOPICS).map(|n| Topic::<u64>::parse(format!("t{n}")).unwrap()) {
+        let (start, opened) = (start.clone(), gate.clone());
+        let handler = |_: Message<u64>| async move {
+            start.push(())?;
+            opened.cancelled().await;
+            Ok(())
+        };
+        queue.subscribe(&topic).handle(handler).await.unwrap();
+    }
+    started.reach(TOPICS as usize).await;
+    proxy.rule(move |sql| sql.contains("mq:claim").then(|| log.push(())).map(|_| Fault::Hold));
+    // Now each asks for its second message.
+    gate.cancel();
+    // One on each of the queue's connections for such work.
+    held.reach(5).await;
+
+    proxy.take_statements();
+    tokio::join!(record(queue.subscribe(&JOBS)), async { proxy.release() });
+    let statements = proxy.take_statements();
+    let before = statements.iter().take_while(|sql| !sql.contains("INTO mq_group"));
+    let claims = before.filter(|sql| sql.contains("mq:claim")).count() as u64;
+    assert!(claims < TOPICS / 2, "{claims} claims went first");
+    db.wait_status(DONE, 2 * TOPICS).await;
+}

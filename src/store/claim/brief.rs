@@ -78,34 +78,49 @@ impl Owner {
     }
 }
 
-/// Conditions that let a pass from `from` jump over the lane's brief claims, and where the first begins.
-///
+/// What a pass need not lock, because the lane's brief claims have it.
+#[derive(Debug, Default)]
+pub(super) struct Avoided {
+    /// Conditions that jump over some of the claims, and where the first of those begins.
+    pub(super) outside: String,
+    pub(super) first: Option<Micros>,
+    /// The rows of the other claims, if none of them has been given back yet.
+    pub(super) rows: HashSet<RowId>,
+}
+
 /// A jump also misses rows that have come into a claim's range since. So an older claim is jumped only
 /// if its rows would fill the pass's window of `rows`.
-pub(super) async fn outside_claims(
+pub(super) async fn avoided(
     conn: &mut MySqlConnection,
     lane: &Lane,
     from: Position,
     rows: usize,
-) -> Result<(String, Option<Micros>)> {
+) -> Result<Avoided> {
+    let jump = format!("(claimed_at > {NOW} - INTERVAL 200000 MICROSECOND OR unwritten >= {rows})");
     let sql = format!(
-        "SELECT first_at, first_id, last_at, last_id FROM mq_claim WHERE {claims}
-        AND (last_at, last_id) >= ({at}, {id})
-        AND (claimed_at > {NOW} - INTERVAL 200000 MICROSECOND OR unwritten >= {rows}) LIMIT {MOST_AVOIDED}",
+        "SELECT first_at, first_id, last_at, last_id, unwritten, IF({jump}, NULL, ids) AS ids FROM mq_claim
+        WHERE {claims} AND (last_at, last_id) >= ({at}, {id}) ORDER BY {jump} DESC LIMIT {MOST_AVOIDED}",
         claims = lane.brief_claims(),
         at = from.at.0,
         id = from.id,
     );
-    let (mut outside, mut firsts) = (String::new(), Vec::new());
+    let (mut avoided, mut firsts) = (Avoided::default(), Vec::new());
     for claim in &fetch(conn, sql).await? {
+        if let Some(ids) = get(claim, "ids")? {
+            let ids = Vec::from_iter(RowId::unpack(ids)?);
+            if ids.len() == get::<u32>(claim, "unwritten")? as usize {
+                avoided.rows.extend(ids);
+            }
+            continue;
+        }
         let (a, a_id): (i64, u64) = (get(claim, "first_at")?, get(claim, "first_id")?);
         let (z, z_id): (i64, u64) = (get(claim, "last_at")?, get(claim, "last_id")?);
-        outside += &format!(
+        avoided.outside += &format!(
             " AND (sort_key < {a} OR (sort_key = {a} AND id < {a_id}) OR sort_key > {z} OR (sort_key = {z} AND id > {z_id}))"
         );
         firsts.push(Micros(a));
     }
-    Ok((outside, firsts.into_iter().min()))
+    Ok(Avoided { first: firsts.into_iter().min(), ..avoided })
 }
 
 /// A row of `mq_claim`.

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use sqlx::MySqlConnection;
 
-use super::brief;
+use super::brief::{self, Avoided};
 use crate::chunks::fitting;
 use crate::store::lane::STOP_AT_END;
 use crate::store::message::Listed;
@@ -101,8 +101,8 @@ pub(crate) async fn take_due(
     window: Window,
     instance: u64,
 ) -> Result<Taken> {
-    let (outside, avoided) = match window.crowded {
-        true => brief::outside_claims(conn, lane, window.from, window.rows).await?,
+    let Avoided { outside, first: avoided, rows: claimed } = match window.crowded {
+        true => brief::avoided(conn, lane, window.from, window.rows).await?,
         false => Default::default(),
     };
     let (mut begin, mut from, mut limit) = (begin, window.from, window.rows);
@@ -115,7 +115,8 @@ pub(crate) async fn take_due(
         let (seen, now) = fetch_and_last(conn, sql).await?;
         let mut last =
             seen.last().filter(|_| seen.len() == limit).map(Position::read).transpose()?;
-        let (ids, inline_bytes) = (rows::ids(&seen)?, window.bytes / limit.max(1));
+        let (mut ids, inline_bytes) = (rows::ids(&seen)?, window.bytes / limit.max(1));
+        ids.retain(|id| !claimed.contains(id));
         let (mut taken, _) = lock_due(conn, lane, ids, inline_bytes, instance).await?;
         let listed = &mut taken.listed;
         listed.sort_unstable_by_key(Listed::position);
@@ -130,7 +131,7 @@ pub(crate) async fn take_due(
             (begin, from, limit) = ("", next, (limit * 4).min(LONGEST_LOOK));
             continue;
         }
-        let crowded = taken.progress.crowded || avoided.is_some();
+        let crowded = taken.progress.crowded || avoided.is_some() || !claimed.is_empty();
         taken.progress = Progress { more, crowded, avoided, ..taken.progress };
         taken.count(Micros(now));
         return Ok(taken);

@@ -28,7 +28,7 @@ use server::Server;
 use sharing::{Purpose, Sharing};
 
 /// Shared by claims, settles, the scan and upkeep. The heartbeat has one more to itself.
-const WORK_CONNECTIONS: usize = 5;
+pub(crate) const WORK_CONNECTIONS: usize = 5;
 /// For publishes that share a commit. They are opened only once publishes overlap.
 pub(crate) const PUBLISHERS: usize = 4;
 const ADMIN_CONNECTIONS: usize = 2;
