@@ -136,13 +136,15 @@ impl Consumer {
             started: self.pacing.reports(),
         };
         Claimant {
-            settles_soon: plan.batch_wait <= PATIENCE
-                && mean.is_some()
-                && !plan.runs
-                && !self.spares.were_asked_for(),
+            settles_soon: mean.is_some() && self.settles_at_once(plan),
             limits,
             ..self.subscription.claimant(self.subscription.lanes.settings(), token)
         }
+    }
+
+    /// Whether a message goes straight to its call, and from there to a shared settle.
+    fn settles_at_once(&self, plan: &Plan) -> bool {
+        plan.batch_wait <= PATIENCE && !plan.runs && !self.spares.were_asked_for()
     }
 
     /// Buffers claimed rows. The database's clock read `now` at some moment after `asked`.
@@ -190,6 +192,8 @@ impl Consumer {
     }
 
     pub(super) fn settle(&self, mut unsettled: Unsettled) {
+        unsettled.settles_at_once =
+            unsettled.claim.ordered && self.settles_at_once(&self.subscription.plan());
         let (held, last) = {
             let mut buffer = self.buffer.lock();
             // A pattern's subscriptions need a seat for each claim, and none claims beside an isolated message.

@@ -23,10 +23,10 @@ pub(super) struct Takers {
 impl Takers {
     pub(super) fn of(batch: &[Unsettled]) -> (Self, Vec<Claimant>) {
         let quick = batch.iter().filter(|it| it.claim.ordered && it.claims_ahead);
-        let subscriptions = quick.map(|it| &it.claim.batch.subscription);
-        let subscriptions: HashMap<_, _> = subscriptions.map(|it| (it.group.id, it)).collect();
+        let latest: HashMap<_, _> = quick.map(|it| (it.subscription().group.id, it)).collect();
         let (mut by_group, mut claimants) = (HashMap::new(), Vec::new());
-        for (id, subscription) in subscriptions {
+        for (id, unsettled) in latest {
+            let subscription = &unsettled.claim.batch.subscription;
             let (instance, settings) = (&subscription.instance, subscription.lanes.settings());
             let token = instance.token();
             // Only a claim from a lane checks a limit, and whatever waits in a lane goes first.
@@ -37,7 +37,9 @@ impl Takers {
                 && token.is_safe()
                 && !subscription.stopped.is_cancelled()
             {
-                claimants.push(subscription.claimant(settings, &token));
+                let settles_soon = unsettled.settles_at_once;
+                claimants
+                    .push(Claimant { settles_soon, ..subscription.claimant(settings, &token) });
                 by_group.insert(id, (subscription.clone(), token));
             }
         }

@@ -38,6 +38,8 @@ pub(crate) struct Unsettled {
     pub(super) faulty: bool,
     /// Its subscription's handlers are quick enough for claims ahead of a free handler.
     pub(super) claims_ahead: bool,
+    /// Nothing but its handler delays the settle of its successor, so that one's claim may be brief.
+    pub(super) settles_at_once: bool,
 }
 
 impl Unsettled {
@@ -51,6 +53,7 @@ impl Unsettled {
             ended: Instant::now(),
             faulty: false,
             claims_ahead: false,
+            settles_at_once: false,
         };
         it.decide(ending);
         it.subscription().unsettled.fetch_add(it.weight(), Relaxed);

@@ -82,7 +82,7 @@ pub(super) struct Locked {
 /// The one way to lock rows that the caller has not claimed. It passes over those that someone else
 /// has locked, and leaves out those in a brief claim, which run although they look pending.
 ///
-/// Naming the rows' `lane` saves a round trip.
+/// Naming the rows' `lane` spares it the brief claims of other lanes.
 pub(super) async fn lock_and_read(
     conn: &mut MySqlConnection,
     lane: Option<&Lane>,
@@ -104,13 +104,7 @@ pub(super) async fn lock_and_read(
         lane.map_or(overlaps.clone(), Lane::brief_claims)
     );
     let has_no_token = |row: &MySqlRow| get(row, "no_token").unwrap_or(true);
-    let [mut rows, claims] = match lane {
-        Some(_) => fetch_each(conn, format!("{lock}; {claims}")).await?,
-        None => match fetch(conn, lock).await? {
-            rows if rows.iter().any(has_no_token) => [rows, fetch(conn, claims).await?],
-            rows => [rows, Vec::new()],
-        },
-    };
+    let [mut rows, claims] = fetch_each(conn, format!("{lock}; {claims}")).await?;
     let (mut claimed, mut slots) = (HashSet::new(), Vec::new());
     for claim in &claims {
         claimed.extend(RowId::unpack(get(claim, "ids")?)?);

@@ -91,15 +91,22 @@ impl Store {
         let (closing, ours): (Vec<&Settle>, Vec<&Settle>) =
             ours.into_iter().partition(|it| cancelled.contains(&it.fence.row) && runs_again(it));
         rows::update(conn, &Transition::CLOSE.sql(), closing.iter().map(|it| it.fence.row)).await?;
-        self.rewrite(conn, &ours, now).await?;
-        let holds = ours.iter().filter_map(|it| Some((it.group, it.hold.as_ref()?)));
-        let holds = holds.map(|(group, (tenant, delay))| (group, &**tenant, *delay)).collect();
-        tenants::hold(conn, holds).await?;
         let done: Vec<&Settle> =
             ours.iter().copied().filter(|it| it.outcome == Outcome::Done).collect();
         let holders = done.iter().filter(|it| it.ordered).map(|it| it.fence.row).collect();
         let PassedOn { holders: passed_on, mut claimed, sql: promotions } =
             pass_keys_on(conn, holders, claimants).await?;
+        // A successor that still has its key must show that before any other write of it.
+        let of_successors = |fence: &Fence| {
+            brief.iter().any(|it| it.of_successors && it.owner.token == fence.token)
+        };
+        let successors = ours.iter().map(|it| it.fence).filter(of_successors).map(|it| it.row);
+        let keeping = Vec::from_iter(successors.filter(|row| !passed_on.contains_key(row)));
+        rows::update(conn, "holds_key = 1", keeping).await?;
+        self.rewrite(conn, &ours, now).await?;
+        let holds = ours.iter().filter_map(|it| Some((it.group, it.hold.as_ref()?)));
+        let holds = holds.map(|(group, (tenant, delay))| (group, &**tenant, *delay)).collect();
+        tenants::hold(conn, holds).await?;
         let mut sql = format!("/* mq:settle */ {promotions}");
         for ((token, group, key, owes), mut ids) in by_statement(&done, &locked, &passed_on) {
             if unkept.contains(&group) && !owes {

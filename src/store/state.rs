@@ -17,7 +17,8 @@
 //! ```
 //!
 //! `state` alone says where a row is, and `status` is its coarse form for users. There is one
-//! exception: a row in a brief claim stays as it was, so `rows::lock` also asks `mq_claim`.
+//! exception: a row in a brief claim stays as it was, so `rows::lock` also asks `mq_claim`. If it is
+//! `Blocked`, it has its ordering key by `mq_order` alone, until it is written.
 
 use std::fmt::{self, Display};
 
@@ -179,7 +180,7 @@ pub(super) fn tenant_hash(tenant: &str) -> String {
 pub(super) const CLAIMED: &str = "state IN (11, 14)";
 /// Pending, and neither a claim nor a hand-off has put a token into it. Only such a row can be in a
 /// brief claim, and whatever takes it out of one gives it a token.
-pub(super) const NO_TOKEN: &str = "(token = 0 AND state IN (1, 2, 3, 6, 7, 8, 16, 17, 18))";
+pub(super) const NO_TOKEN: &str = "(token = 0 AND state IN (1, 2, 3, 5, 6, 7, 8, 16, 17, 18))";
 /// For a pending row: takes away the token by which a hand-off would know it.
 pub(super) const NO_HAND_OFF: &str = "token = IF(group_id = 0, LEAST(token, 1), token)";
 /// Its first run is still to come. A brief claim would not show here.

@@ -261,7 +261,9 @@ async fn every_predicate_holds_for_exactly_its_states() {
     type Predicate<'a> = (&'a str, fn(&Row) -> bool);
     let predicates: [Predicate<'_>; 7] = [
         (CLAIMED, |it| matches!(it.state, State::Running | State::CallbackRunning)),
-        (NO_TOKEN, |it| matches!(it.state, State::New(_) | State::Ready(_) | State::Queued(_))),
+        (NO_TOKEN, |it| {
+            matches!(it.state, State::New(_) | State::Blocked | State::Ready(_) | State::Queued(_))
+        }),
         (ACTIVE, |it| it.state.sorted_by() != SortedBy::EndTime || it.state == State::FollowUp),
         (AMENDABLE, |it| matches!(it.state, State::NewKeyed | State::New(_))),
         (UNSTARTED, |it| it.status == Status::Pending),

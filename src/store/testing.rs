@@ -125,6 +125,8 @@ impl Store {
                 WHEN state = {follow_up} THEN 'has yet to be followed up'
                 WHEN state IN ({new}) THEN 'has yet to be routed'
                 WHEN state = {calling_back} THEN 'is in its callback'
+                WHEN state = {blocked} AND m.id = (SELECT message_id FROM mq_order o
+                    WHERE o.group_id = m.group_id AND o.ordering_key = m.ordering_key) THEN 'is running'
                 WHEN execute_at > {NOW} OR {PAUSED} THEN NULL
                 WHEN {pending} AND state <> {blocked} THEN 'is due'
                 WHEN state = {callback} AND g.id IN ({calling}) THEN 'is in its callback' END AS busy

@@ -12,7 +12,7 @@ const SLOW: u64 = WARM_UP + 50;
 const ALL: u64 = WARM_UP + BATCH;
 
 /// An instance that cannot write brief claims out, until its proxy is told `up`.
-async fn hindered(db: &Db) -> (Queue, Proxy) {
+pub(crate) async fn hindered(db: &Db) -> (Queue, Proxy) {
     let proxy = Proxy::to(db).await;
     proxy.rule(|sql| sql.contains("mq:lasting").then_some(Fault::Error(1205)));
     let queue = db.queue_on(proxy.pool.clone(), |config| config.stuck_timeout = ms(3000)).await;

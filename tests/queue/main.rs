@@ -9,6 +9,7 @@ mod admin_paging;
 mod amending;
 mod batches;
 mod brief_claims;
+mod brief_successors;
 mod bystanders;
 mod cancellation;
 mod consuming;

@@ -12,7 +12,9 @@ use sqlx::mysql::MySqlRow;
 
 use crate::store::sql::{NOW, execute, fetch, get, list, literal};
 use crate::store::state::NO_TOKEN;
-use crate::store::{Fence, GroupId, Lane, Position, Result, Row, RowId, Store, Transition, rows};
+use crate::store::{
+    Fence, GroupId, Lane, Position, Result, Row, RowId, State, Store, Transition, rows,
+};
 use crate::time::Micros;
 
 /// Below both of these, updating the messages costs no more.
@@ -46,11 +48,12 @@ pub(crate) struct Owner {
 impl Owner {
     /// The assignments of an ordinary claim.
     pub(super) fn assignments(self) -> String {
+        self.assignments_by(Transition::Claim)
+    }
+
+    pub(super) fn assignments_by(self, claim: Transition) -> String {
         let Self { instance, token, group: GroupId(group) } = self;
-        format!(
-            "{}, owner = {instance}, token = {token}, group_id = {group}",
-            Transition::Claim.sql()
-        )
+        format!("{}, owner = {instance}, token = {token}, group_id = {group}", claim.sql())
     }
 
     /// The statement that briefly claims these locked rows, in the lane's order, if `guard` holds.
@@ -127,6 +130,8 @@ pub(super) async fn avoided(
 #[derive(Debug)]
 pub(crate) struct Brief {
     pub(crate) owner: Owner,
+    /// Its rows are [successors](super::successors), which do not show yet that they hold their keys.
+    pub(crate) of_successors: bool,
     /// A condition for that row.
     key: String,
 }
@@ -153,6 +158,7 @@ impl Brief {
         let topic = literal(get::<&[u8]>(row, "topic")?);
         Ok(Self {
             owner: Owner { instance, token, group: GroupId(group) },
+            of_successors: state == State::Blocked.code(),
             key: format!(
                 "topic = {topic} AND state = {state} AND group_id = {group} AND owner = {instance}
                 AND slot = {slot} AND token = {token}"
@@ -186,7 +192,8 @@ impl Brief {
         }
         let left = &HashSet::from_iter(left) - &HashSet::from_iter(locked.iter().copied());
         let end = self.count_off(if left.is_empty() { u32::MAX as usize } else { locked.len() });
-        rows::update(conn, &self.owner.assignments(), locked).await?;
+        let claim = if self.of_successors { Transition::ClaimSuccessor } else { Transition::Claim };
+        rows::update(conn, &self.owner.assignments_by(claim), locked).await?;
         execute(conn, end + "COMMIT").await.map(|_| left)
     }
 }

@@ -1,8 +1,10 @@
 //! The compare-and-swap from pending to running. There are three ways to claim:
 //!
 //! - A [hand-off](handoff) updates rows by id, whose content the sender has left in memory.
-//! - An ordinary claim updates the first due rows of a lane. A settle makes one too, of [successors].
+//! - An ordinary claim updates the first due rows of a lane.
 //! - A [brief] claim lists those rows in `mq_claim` instead, if they will be settled soon.
+//!
+//! A settle makes the last two as well, of [successors].
 
 pub(super) mod brief;
 pub(super) mod claimant;

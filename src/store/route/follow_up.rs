@@ -22,9 +22,6 @@ use crate::store::{
 };
 use crate::time::Micros;
 
-const ORPHANED: &str = "NOT EXISTS (SELECT 1 FROM mq_message m FORCE INDEX (PRIMARY)
-    WHERE m.id = o.message_id AND m.group_id = o.group_id AND m.holds_key = 1)";
-
 /// A key whose holder has finished.
 struct Passing {
     holder: RowId,
@@ -100,8 +97,8 @@ pub(crate) async fn pass_keys_on(
         Successor::Claimed(_) => Some((passing.holder, None)),
         Successor::Locked | Successor::Nobody => None,
     };
-    let (passings, claimed) = find_successors(conn, holders, claimants).await?;
-    let sql = promotions(&passings) + &successors::claim_sql(&claimed, claimants);
+    let (passings, mut claimed) = find_successors(conn, holders, claimants).await?;
+    let sql = promotions(&passings) + &successors::claim_sql(conn, &mut claimed, claimants).await?;
     Ok(PassedOn { holders: passings.iter().filter_map(passed).collect(), claimed, sql })
 }
 
@@ -112,7 +109,9 @@ async fn find_successors(
     claimants: &[Claimant],
 ) -> Result<(Vec<Passing>, Vec<Row>)> {
     let Some(holders) = matching(holders) else { return Ok(Default::default()) };
-    let passing = format!("{holders} AND holds_key = 1 AND NOT {}", keeps_order());
+    // A holder that is still `Blocked` is in a brief claim.
+    let holds = format!("(holds_key = 1 OR state = {})", State::Blocked);
+    let passing = format!("{holders} AND {holds} AND NOT {}", keeps_order());
     let holders = format!("mq_message h FORCE INDEX (PRIMARY) WHERE {passing}");
     lock_successors(conn, &holders, claimants).await
 }
@@ -129,7 +128,7 @@ async fn lock_successors(
             SELECT CONCAT('[', m.id, ',', m.copy + {ONE_ROW}, ']')
             FROM mq_message m FORCE INDEX (by_lane)
             WHERE m.topic = h.topic AND m.state = {blocked} AND m.group_id = h.group_id
-                AND m.sort_key = {hash} AND m.ordering_key = h.ordering_key
+                AND m.sort_key = {hash} AND m.id <> h.id AND m.ordering_key = h.ordering_key
             {INDEX_ORDER}, m.id LIMIT 1) AS successor
         FROM {holders}",
         blocked = State::Blocked,
@@ -191,13 +190,25 @@ async fn pass_or_free(conn: &mut MySqlConnection, passings: &[Passing]) -> Resul
     Ok(())
 }
 
+/// A condition for the keys `o` whose holder is gone. One that may be in a brief claim is not.
+fn orphaned() -> String {
+    format!(
+        "NOT EXISTS (SELECT 1 FROM mq_message m FORCE INDEX (PRIMARY)
+        WHERE m.id = o.message_id AND m.group_id = o.group_id AND (m.holds_key = 1 OR (m.state = {blocked} AND EXISTS (
+            SELECT 1 FROM mq_claim c WHERE c.topic = m.topic AND c.state = m.state AND c.group_id = m.group_id
+                AND m.id BETWEEN c.least_id AND c.most_id))))",
+        blocked = State::Blocked,
+    )
+}
+
 async fn sweep(conn: &mut MySqlConnection, from: Option<&Key>) -> Result<Option<Key>> {
     let after = from.map_or("TRUE".to_owned(), |Key { group, bytes }| {
         let (group, key) = (group.0, literal(bytes));
         format!("group_id > {group} OR (group_id = {group} AND ordering_key > {key})")
     });
+    let orphaned = orphaned();
     let sql = format!(
-        "SELECT group_id, ordering_key, (SELECT topic FROM mq_group g WHERE g.id = o.group_id AND {ORPHANED}) AS topic
+        "SELECT group_id, ordering_key, (SELECT topic FROM mq_group g WHERE g.id = o.group_id AND {orphaned}) AS topic
         FROM mq_order o WHERE {after} ORDER BY group_id, ordering_key LIMIT {KEYS_PER_STATEMENT}"
     );
     let found = fetch(conn, sql).await?;
@@ -212,8 +223,8 @@ async fn sweep(conn: &mut MySqlConnection, from: Option<&Key>) -> Result<Option<
         if try_begin_with_lock(conn, &topic).await?.is_some() {
             // Checked again under the lock, because another instance may have swept them since.
             let holders = format!(
-                "(SELECT message_id AS id, 0 AS copy, {topic} AS topic, group_id, ordering_key
-                FROM mq_order o WHERE ({keys}) AND {ORPHANED}) h",
+                "(SELECT CAST(0 AS UNSIGNED) AS id, 0 AS copy, {topic} AS topic, group_id, ordering_key
+                FROM mq_order o WHERE ({keys}) AND {orphaned}) h",
                 topic = literal(topic),
                 keys = order::condition(&keys),
             );
