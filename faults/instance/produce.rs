@@ -17,6 +17,8 @@ pub(super) const TASKS: usize = 3;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 const ORDERING_KEYS: u64 = 200;
 const REUSED_KEYS: u64 = 30;
+/// A burst has two messages for each of this many ordering keys, so that a settle claims the second ones briefly.
+const BURST_KEYS: usize = 30;
 
 /// Each kind, with the most messages that one transaction sends.
 const MIX: [(Kind, usize); 12] = [
@@ -79,10 +81,13 @@ impl<'a> Request<'a> {
         let mut rng = app.rng.lock().fork();
         let (kind, most) = MIX[rng.usize(..MIX.len())];
         // Or a task would rest for so long after a batch that it seemed not to recover.
-        let most = most.min((app.role.rate / TASKS as f64 * 2.0) as usize).max(1);
-        let letters = (0..rng.usize(1..=most)).map(|_| Letter {
+        let limit = ((app.role.rate / TASKS as f64 * 2.0) as usize).max(1);
+        let burst = kind == Kind::Ordered && limit > BURST_KEYS && rng.u8(..10) == 0;
+        let count = if burst { 2 * BURST_KEYS } else { rng.usize(1..=most.min(limit)) };
+        let letters = (0..count).map(|n| Letter {
             uid: app.number(),
             key: match kind {
+                _ if burst => Some((n % BURST_KEYS) as u64),
                 Kind::Ordered | Kind::Bridged => Some(rng.u64(..ORDERING_KEYS)),
                 // Few, so that runs form.
                 Kind::Matched => Some(rng.u64(..8)),
