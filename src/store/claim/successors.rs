@@ -48,7 +48,7 @@ pub(in crate::store) async fn claim_sql(
     claimants: &[Claimant],
 ) -> Result<String> {
     let mut sql = String::new();
-    // All settles lock the rows of `mq_claim` in one order.
+    // In one order, so that two settles that choose the same slots in two groups cannot deadlock.
     rows.sort_by_key(|row| row.group);
     for rows in rows.chunk_by_mut(|a, b| a.group == b.group) {
         let Some(by) = claimants.iter().find(|by| by.group.id == rows[0].group) else { continue };

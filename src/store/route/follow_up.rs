@@ -222,6 +222,7 @@ async fn sweep(conn: &mut MySqlConnection, from: Option<&Key>) -> Result<Option<
     for (topic, keys) in orphans {
         if try_begin_with_lock(conn, &topic).await?.is_some() {
             // Checked again under the lock, because another instance may have swept them since.
+            // The id is 0 so that a named holder which is still in line gets its key back first.
             let holders = format!(
                 "(SELECT CAST(0 AS UNSIGNED) AS id, 0 AS copy, {topic} AS topic, group_id, ordering_key
                 FROM mq_order o WHERE ({keys}) AND {orphaned}) h",
